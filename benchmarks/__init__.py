@@ -1,0 +1,1 @@
+"""Measurements of this package beside other CPU engines. Start at `compare.py`."""

@@ -1,0 +1,1 @@
+"""Turns a float checkpoint into each engine's files."""
