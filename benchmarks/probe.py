@@ -2,26 +2,16 @@
 
 from collections.abc import Mapping
 
-from benchmarks.runners.base import Timing
 from benchmarks.worker import Worker
 
-MARGIN = 2  # Well beyond the noise of so short a run. Closer settings all go to the rounds.
+MARGIN = 4  # Well beyond the noise of so short a run. Closer settings all go to the rounds.
 
 
-def probe(worker: Worker) -> Timing:
-    """Time a few tokens, at their best of three."""
-    timings = [worker.generate(list(range(first, first + 4)), new_tokens=2) for first in range(3)]
-    return Timing(min(each.prompt_seconds for each in timings), min(each.decode_seconds for each in timings), 2)
+def probe(worker: Worker) -> float:
+    """Return the seconds for a short prompt and two new tokens, at their best of two."""
+    timings = [worker.generate(list(range(first, first + 16)), new_tokens=2) for first in range(2)]
+    return min(timing.prompt_seconds + timing.decode_seconds for timing in timings)
 
 
-def hopeless(timings: Mapping[str, Timing]) -> list[str]:
-    """Name the settings that another beats by the margin in both phases."""
-    return [
-        setting
-        for setting, timing in timings.items()
-        if any(
-            timing.prompt_seconds > MARGIN * other.prompt_seconds
-            and timing.decode_seconds > MARGIN * other.decode_seconds
-            for other in timings.values()
-        )
-    ]
+def hopeless(seconds: Mapping[str, float]) -> list[str]:
+    return [setting for setting in seconds if seconds[setting] > MARGIN * min(seconds.values())]
