@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# PyPI's torch for Linux brings gigabytes of CUDA. `make TORCH_CPU=` takes that one all the same.
+TORCH_CPU ?= torch==2.13.0+cpu
+TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+NATIVE := $(shell find csrc -type f)
+
+.PHONY: help install demo test lint format benchmark clean
+
+help: ## List these commands
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+install: $(VENV)/.installed ## Make the venv, build the kernels, and install the package in it
+
+demo: install ## Quantize SmolLM2-135M to 4 bits, and ask it a question
+	$(BIN)/optimum-cli inc quantize -m $(MODEL) -o smol-int4 --bits 4
+	$(BIN)/optimum-cli inc generate -m smol-int4 --prompt "Why is the sky blue?"
+
+test: install ## Run the tests
+	$(BIN)/python -m pytest -q $(ARGS)
+
+lint: install ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: install ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+benchmark: install ## Compare with float32, PyTorch's int4 op, llama.cpp and OpenVINO (MODEL=..., ARGS=...)
+	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(ARGS)
+
+clean: ## Remove the venv and what was built
+	rm -rf $(VENV) build *.egg-info optimum/intel/neural_compressor/kernels/libinc.so
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+ifneq ($(TORCH_CPU),)
+	$(BIN)/pip install -q "$(TORCH_CPU)" 2>/dev/null \
+		|| $(BIN)/pip install -q "$(TORCH_CPU)" --extra-index-url $(TORCH_CPU_INDEX) \
+		|| echo "There is no $(TORCH_CPU) for this system, so pip will take the usual build."
+endif
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.made pyproject.toml setup.py $(NATIVE)
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,13 @@
+// The library is plain C at its edge, and links to neither Python nor libtorch.
+// Callers check shapes and types; nothing here does.
+#pragma once
+
+#define INC_EXPORT extern "C" __attribute__((visibility("default")))
+#define INC_INLINE inline __attribute__((always_inline))
+#define INC_UNROLL _Pragma("GCC unroll 16")
+
+namespace inc {
+
+enum Status : int { kOk = 0, kOutOfMemory = 1 };
+
+}  // namespace inc

@@ -1,0 +1,38 @@
+// AVX2 has no byte dot product into 32 bits, so sums stay in 16 bits for a whole block.
+//
+// They may wrap on the way, which is harmless: only the final sum must fit. Starting from Block::centering makes that
+// the sum of (nibble - 8) * code over at most 32 inputs, at most 32 * 8 * 127 = 32512. An 8-bit weight is taken as two
+// nibbles, so that no pair of products saturates either.
+#ifdef __x86_64__
+#include "x86.h"
+
+INC_TARGET("avx2,fma,f16c")
+namespace inc {
+namespace {
+
+#include "ymm.h"
+
+struct Dot {
+  static constexpr bool kNibblesOnly = true;
+  static constexpr int kCenter = 8;
+
+  static INC_INLINE Ints start(const Block& block) { return broadcast(block.centering); }
+  static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
+    sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)codes));
+    asm("" : "+x"(sums));  // Or the compiler regroups the additions, and runs out of registers.
+    return sums;
+  }
+  static INC_INLINE Ints finish(Ints sums, int factor) {
+    return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
+  }
+};
+
+#include "x86_rounding.h"
+#include "../simd/all.h"
+
+}  // namespace
+}  // namespace inc
+INC_END_TARGET
+
+const inc::Kernels inc::kAvx2 = inc::kTable;
+#endif

@@ -1,0 +1,32 @@
+// AVX-512 VNNI: Cascade Lake, Ice Lake, Zen 4 and later.
+#ifdef __x86_64__
+#include "x86.h"
+
+INC_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")
+namespace inc {
+namespace {
+
+constexpr int kLanes = 16, kRegisters = 32;
+#include "../simd/vectors.h"
+
+INC_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INC_INLINE void store_float16(void* to, Floats values) {
+  store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+INC_INLINE Ints load_uint16(const void* from) { return (Ints)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+INC_INLINE Ints load_uint8(const void* from) { return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+
+INC_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints codes) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)codes);
+}
+
+#include "vnni.h"
+#include "x86_rounding.h"
+#include "../simd/all.h"
+
+}  // namespace
+}  // namespace inc
+INC_END_TARGET
+
+const inc::Kernels inc::kAvx512Vnni = inc::kTable;
+#endif

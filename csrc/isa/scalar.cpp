@@ -1,0 +1,71 @@
+// The reference: one value at a time, on any CPU. Every other instruction set is tested against it.
+#include "../kernels.h"
+
+namespace inc {
+namespace {
+
+void widen(const void* from, FloatType type, int64_t count, float* to) {
+  for (int64_t index = 0; index < count; ++index) to[index] = read_float(from, type, index);
+}
+
+void narrow(const float* from, int64_t count, FloatType type, void* to) {
+  for (int64_t index = 0; index < count; ++index) write_float(to, type, index, from[index]);
+}
+
+void round(const float* values, const Activations& x, int64_t index) {
+  const RoundedRow row = x.row(index);
+  for (int64_t first = 0; first < x.width; first += x.block) {
+    float peak = 0;
+    for (int64_t input = first; input < first + x.block; ++input) {
+      const float magnitude = std::fabs(values[input]);
+      if (magnitude > peak || std::isnan(magnitude)) peak = magnitude;
+    }
+    const bool usable = peak >= kSmallestPeak && std::isfinite(peak);
+    int sum = 0;
+    for (int64_t input = first; input < first + x.block; ++input) {
+      row.code(input) = usable ? static_cast<int8_t>(std::nearbyint(values[input] * (127 / peak))) : 0;
+      sum += row.code(input);
+    }
+    row.block(first / x.block) = {peak / 127, static_cast<float>(sum), {0, 0}};
+  }
+}
+
+// `block_product(row, first, steps)` multiplies the block that starts at input `first` by the unscaled weights.
+template <class BlockProduct>
+void multiply(const Weight& weight, int64_t panel, const Activations& x, float* sums, BlockProduct block_product) {
+  std::fill_n(sums, x.rows * kPanel, 0.f);
+  for (int64_t first = 0; first < x.width; first += x.block) {
+    const uint8_t* header = weight.header(panel, first / weight.group);
+    for (int lane = 0; lane < kPanel; ++lane) {
+      int steps[kMaxBlock];
+      for (int input = 0; input < x.block; ++input) {
+        steps[input] = weight.code(header, lane, first % weight.group + input) - weight.zero(header, lane);
+      }
+      const float scale = weight.scale(header, lane);
+      for (int64_t row = 0; row < x.rows; ++row) sums[row * kPanel + lane] += scale * block_product(row, first, steps);
+    }
+  }
+}
+
+void multiply_rounded(const Weight& weight, int64_t panel, const Activations& x, float* sums) {
+  multiply(weight, panel, x, sums, [&](int64_t index, int64_t first, const int* steps) {
+    const RoundedRow row = x.row(index);
+    int dot = 0;
+    for (int input = 0; input < x.block; ++input) dot += steps[input] * row.code(first + input);
+    return dot * row.block(first / x.block).scale;
+  });
+}
+
+void multiply_floats(const Weight& weight, int64_t panel, const Activations& x, float* sums) {
+  multiply(weight, panel, x, sums, [&](int64_t row, int64_t first, const int* steps) {
+    float dot = 0;
+    for (int input = 0; input < x.block; ++input) dot += steps[input] * x.floats[row * x.width + first + input];
+    return dot;
+  });
+}
+
+}  // namespace
+
+const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats};
+
+}  // namespace inc

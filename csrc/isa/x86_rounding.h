@@ -1,0 +1,32 @@
+// Rounds activations to int8, eight at a time: the smallest block, and one step of the layout.
+
+void round(const float* values, const Activations& x, int64_t index) {
+  const RoundedRow row = x.row(index);
+  const int64_t block = x.block, step = 8 * row.tile_rows;
+  int8_t* codes = row.codes;
+  Block* facts = row.blocks;
+  for (const float* end = values + x.width; values < end; values += block, facts += row.tile_rows) {
+    // Magnitudes order as their bits do, with NaN above all: it reaches the scale, and so the result.
+    __m256i bits = _mm256_setzero_si256();
+    for (int64_t input = 0; input < block; input += 8) {
+      bits = _mm256_max_epi32(bits, _mm256_and_si256(load<__m256i>(values + input), _mm256_set1_epi32(0x7fffffff)));
+    }
+    __m128i top = _mm_max_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+    top = _mm_max_epi32(top, _mm_shuffle_epi32(top, 0x4e));
+    top = _mm_max_epi32(top, _mm_shuffle_epi32(top, 0xb1));
+    const float peak = _mm_cvtss_f32(_mm_castsi128_ps(top));
+    const __m256 inverse = _mm256_set1_ps(peak >= kSmallestPeak ? 127 / peak : 0);
+
+    __m128i totals = _mm_setzero_si128();
+    for (int64_t input = 0; input < block; input += 8, codes += step) {
+      const __m256i wide = _mm256_cvtps_epi32(_mm256_mul_ps(load<__m256>(values + input), inverse));
+      const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+      totals = _mm_add_epi16(totals, shorts);
+      _mm_storel_epi64((__m128i*)codes, _mm_packs_epi16(shorts, shorts));
+    }
+    totals = _mm_madd_epi16(totals, _mm_set1_epi16(1));
+    totals = _mm_add_epi32(totals, _mm_shuffle_epi32(totals, 0x4e));
+    const int front = _mm_cvtsi128_si32(totals), back = _mm_extract_epi32(totals, 1);
+    *facts = {peak / 127, float(front + back), {int16_t(-8 * front), int16_t(-8 * back)}};
+  }
+}

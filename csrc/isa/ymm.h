@@ -1,0 +1,13 @@
+// 256-bit vectors, for AVX2 and AVX-VNNI.
+
+constexpr int kLanes = 8, kRegisters = 16;
+#include "../simd/vectors.h"
+
+INC_INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INC_INLINE void store_float16(void* to, Floats values) {
+  store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+INC_INLINE Ints load_uint16(const void* from) { return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+INC_INLINE Ints load_uint8(const void* from) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}

@@ -1,0 +1,25 @@
+// What each instruction set provides. Kernels know nothing of threads.
+#pragma once
+
+#include "layout.h"
+
+namespace inc {
+
+struct Kernels {
+  void (*widen)(const void* from, FloatType type, int64_t count, float* to);
+  void (*narrow)(const float* from, int64_t count, FloatType type, void* to);
+  // Rounds `x.width` values into one row of `x`.
+  void (*round)(const float* values, const Activations& x, int64_t row);
+  // Both overwrite sums [x.rows, kPanel] with the product of `x` and one panel.
+  void (*multiply_rounded)(const Weight& weight, int64_t panel, const Activations& x, float* sums);
+  void (*multiply_floats)(const Weight& weight, int64_t panel, const Activations& x, float* sums);
+};
+
+extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni;
+
+const Kernels& active_kernels();
+
+// Below this, a block's values round to zero: 127 over them would overflow.
+constexpr float kSmallestPeak = 1e-30f;
+
+}  // namespace inc

@@ -1,0 +1,46 @@
+// Working memory that a calling thread keeps between calls.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <new>
+
+#include "export.h"
+
+namespace inc {
+
+template <class T>
+class Scratch {
+ public:
+  // Room for `count` values, on a cache line. What it held before is lost.
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      capacity_ = 0;
+      memory_.reset();
+      memory_.reset(new Line[count * sizeof(T) / sizeof(Line) + 1]);
+      capacity_ = count;
+    }
+    return data();
+  }
+  T* data() const { return reinterpret_cast<T*>(memory_.get()); }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::unique_ptr<Line[]> memory_;
+  int64_t capacity_ = 0;
+};
+
+// No exception may cross the C interface.
+template <class Work>
+Status guarded(const Work& work) {
+  try {
+    work();
+    return kOk;
+  } catch (const std::bad_alloc&) {
+    return kOutOfMemory;
+  }
+}
+
+}  // namespace inc

@@ -1,0 +1,33 @@
+// Between float32 and the types at the edges.
+
+INC_INLINE Floats load_as(FloatType type, const uint8_t* values, int64_t index) {
+  if (type == kFloat16) return load_float16(values + 2 * index);
+  return type == kFloat32 ? load(values + 4 * index) : (Floats)(load_uint16(values + 2 * index) << 16);
+}
+
+void widen(const void* from, FloatType type, int64_t count, float* to) {
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) store(to + index, load_as(type, (const uint8_t*)from, index));
+  for (; index < count; ++index) to[index] = read_float(from, type, index);
+}
+
+void narrow(const float* from, int64_t count, FloatType type, void* to) {
+  int64_t index = 0;
+  if (type == kFloat32) {
+    for (; index + kLanes <= count; index += kLanes) store((float*)to + index, load(from + index));
+  } else if (type == kFloat16) {
+    for (; index + kLanes <= count; index += kLanes) store_float16((uint16_t*)to + index, load(from + index));
+  } else {
+    for (; index < count; ++index) ((uint16_t*)to)[index] = to_bfloat16(from[index]);
+  }
+  for (; index < count; ++index) write_float(to, type, index, from[index]);
+}
+
+INC_INLINE Floats load_scales(const Weight& weight, const uint8_t* header, int vector) {
+  return load_as(weight.scale_type, header, vector * kLanes);
+}
+
+INC_INLINE Floats load_zeros(const Weight& weight, const uint8_t* header, int vector) {
+  if (!weight.asymmetric) return splat(1 << (weight.bits - 1));
+  return to_floats(load_uint8(header + weight.scale_bytes() + vector * kLanes));
+}

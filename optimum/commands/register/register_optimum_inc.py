@@ -1,0 +1,116 @@
+"""The flags of `optimum-cli inc`. optimum-cli imports this file for every command, so it imports nothing heavy."""
+
+import importlib
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser
+
+from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
+
+DATASET_HELP = "a txt, csv, tsv, json, jsonl or parquet file, or a Hub dataset (default: text that the model writes)"
+
+
+class _Command(BaseOptimumCLICommand):
+    def run(self) -> None:
+        debug = os.environ.get("OPTIMUM_INC_DEBUG")
+        try:
+            if not debug:
+                _quiet_transformers()
+            importlib.import_module(f"optimum.intel.neural_compressor.cli.{self.COMMAND.name}").run(self.args)
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            sys.exit(130)
+        except Exception as error:
+            if debug:
+                raise
+            message = " ".join(str(error).split())
+            if not isinstance(error, ValueError | OSError | ImportError):
+                message = f"{type(error).__name__}: {message} (OPTIMUM_INC_DEBUG=1 shows where)"
+            sys.exit(f"error: {message}")
+
+
+def _quiet_transformers() -> None:
+    """Its reports and bars would bury the one line that says what is wrong. Downloads keep their bars."""
+    from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+    from transformers.utils import logging
+
+    shows_downloads = not are_progress_bars_disabled() and sys.stderr.isatty()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    if shows_downloads:
+        enable_progress_bars()
+
+
+def _add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", required=True, help="a folder, or a model's name on the Hub")
+
+
+def _add_dataset(parser: ArgumentParser, samples: int | None, length: int | None) -> None:
+    parser.add_argument("--dataset", help=DATASET_HELP)
+    parser.add_argument("--dataset-column", help="the column that holds the text, where that is not clear")
+    parser.add_argument("--num-samples", type=int, default=samples, help=f"windows of text (default: {samples or 32})")
+    parser.add_argument("--seq-len", type=int, default=length, help="tokens in a window (default: 512)")
+
+
+class _Quantize(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        parser.description = "With neither --method nor --bits: dynamic int8."
+        _add_model(parser)
+        parser.add_argument("-o", "--output", required=True, help="the folder to write")
+        parser.add_argument("--task", default="auto", help="such as text-generation (default: as the model was saved)")
+        parser.add_argument("--method", help="rtn or gptq (default: gptq at 4 bits, rtn at 8)")
+        parser.add_argument("--bits", type=int, help="4 or 8")
+        parser.add_argument(
+            "--group-size",
+            type=int,
+            help="8, 16, a multiple of 32, or -1 for one group a row (default: 128 at 4 bits, -1 at 8)",
+        )
+        parser.add_argument("--sym", action="store_true", help="symmetric, with no zero points")
+        parser.add_argument(
+            "--embedding-bits", type=int, default=8, help="for embeddings and head: 4, 8 (default), or 16 for float"
+        )
+        _add_dataset(parser, None, None)
+        parser.add_argument("--device", default="cpu", help="cpu")
+        # Known, so that they are refused with a reason.
+        parser.add_argument("--max-size", help=SUPPRESS)
+        parser.add_argument("--layer-wise", action="store_true", help=SUPPRESS)
+
+
+class _Generate(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        _add_model(parser)
+        parser.add_argument("--prompt", required=True, help="goes through the chat template, if there is one")
+        parser.add_argument("--max-new-tokens", type=int, default=256, help="default: 256")
+
+
+class _Evaluate(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        _add_model(parser)
+        parser.add_argument("--reference", required=True, help="the float model")
+        _add_dataset(parser, 8, 512)
+        parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+class _Benchmark(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        _add_model(parser)
+        parser.add_argument("--reference", help="another model to time beside it, such as the float one")
+        parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+class INCCommand(BaseOptimumCLICommand):
+    COMMAND = CommandInfo("inc", "Quantize models, and run them fast on CPUs.")
+    SUBCOMMANDS = (
+        CommandInfo("quantize", "Quantize a model, and save it.", _Quantize),
+        CommandInfo("generate", "Stream a language model's answer.", _Generate),
+        CommandInfo("evaluate", "Measure a language model's error against float.", _Evaluate),
+        CommandInfo("benchmark", "Measure speed, load time and memory.", _Benchmark),
+        CommandInfo("env", "Show versions, devices and the kernel in use.", _Command),
+    )
+
+
+REGISTER_COMMANDS = [INCCommand]

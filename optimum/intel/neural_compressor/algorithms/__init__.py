@@ -1,0 +1,1 @@
+"""The methods: tensors in, `QuantizedWeight` out. They know no model, file or device."""

@@ -1,0 +1,151 @@
+"""The `inc` method of Transformers' auto classes, and what a quantized model gains."""
+
+import copy
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .checkpoint.manifest import OUR_KEY, Manifest, is_ours
+from .checkpoint.reader import Reader
+from .checkpoint.report import Report
+from .checkpoint.writer import describe_model, write_folder
+from .configuration.weight_only import INCWeightQuantizationConfig
+from .conversion.convert import quantize_model
+from .conversion.errors import check_device
+from .nn.layers import memory_footprint
+from .text.tokenizer import find_tokenizer, require_tokenizer
+
+METHOD = "inc"
+
+
+class SavedConfig(QuantizationConfigMixin):
+    """The `quantization_config` of one of our folders."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        self.quant_method, self.description = METHOD, description
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.description)
+
+
+class INCHfQuantizer(HfQuantizer):
+    """Transformers' hooks around loading. It also stays on the model, to remember where the tokenizer is."""
+
+    is_trainable = True  # Gradients pass through the layers, to adapters and norms.
+    tokenizer: Any = None
+    find_tokenizer: Any = None  # For a loaded model: a tokenizer is large, and only saving needs it.
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        check_device(device_map, "device_map")
+
+    def update_device_map(self, device_map: Any) -> None:
+        return None  # "auto" would plan for float weights.
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        if isinstance(self.quantization_config, SavedConfig):
+            self.reader = Reader(Manifest.from_dict(self.quantization_config.description[OUR_KEY]), checkpoint_files)
+            self.reader.hide_weights(model)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if not isinstance(self.quantization_config, SavedConfig):
+            del model.config.quantization_config
+            return quantize_in_place(model, self.quantization_config)
+        reader = vars(self).pop("reader")
+        reader.load_weights(model)
+        is_local = os.path.isdir(model.name_or_path)
+        self.find_tokenizer = partial(find_tokenizer, reader.folder.absolute() if is_local else model.name_or_path)
+        _equip(model, self, INCWeightQuantizationConfig(**reader.manifest.options), reader.report)
+        return model
+
+
+def quantize_in_place(model: Any, config: Any, tokenizer: Any = None, dtype: torch.dtype | None = None) -> Any:
+    """The config's own tokenizer comes before `tokenizer`, and that before the one beside the model."""
+    recipe = check_config(config).recipe()
+    if isinstance(recipe.tokenizer, str | os.PathLike):
+        tokenizer = require_tokenizer(recipe.tokenizer)
+    elif recipe.tokenizer is not None:
+        tokenizer = recipe.tokenizer
+    elif tokenizer is None:
+        tokenizer = find_tokenizer(getattr(model, "name_or_path", ""))
+    report = quantize_model(model, recipe, tokenizer, dtype)
+    model.config.dtype = model.dtype
+    model.config.quantization_config = SavedConfig(describe_model(model, config.to_dict()))
+    quantizer = INCHfQuantizer(model.config.quantization_config)
+    quantizer.tokenizer = tokenizer
+    _equip(model, quantizer, copy.copy(config), report)
+    return model
+
+
+def check_config(config: Any) -> INCWeightQuantizationConfig:
+    if not isinstance(config, INCWeightQuantizationConfig):
+        name = f"{type(config).__module__}.{type(config).__name__}"
+        raise TypeError(
+            f"{name} is not supported: use INCWeightQuantizationConfig, RtnConfig or GPTQConfig of {__package__}."
+        )
+    return config
+
+
+def save_low_bit(
+    self: Any,
+    save_directory: str | os.PathLike[str],
+    push_to_hub: bool = False,
+    *,
+    max_shard_size: int | str = "50GB",
+    is_main_process: bool = True,
+    safe_serialization: bool = True,
+    **kwargs: Any,
+) -> None:
+    """Saves the quantized model `self` with its tokenizer. It is also that model's `save_pretrained`."""
+    quantizer = getattr(self, "hf_quantizer", None)
+    if not isinstance(quantizer, INCHfQuantizer):
+        raise ValueError("The model is not quantized by optimum-inc: call convert_to_quantized_model first.")
+    refused = [name for name, value in kwargs.items() if value is not None]
+    if (
+        refused := refused
+        + ["push_to_hub"] * bool(push_to_hub)
+        + ["safe_serialization=False"] * (not safe_serialization)
+    ):
+        raise ValueError(f"Saving a quantized model does not support {', '.join(refused)}.")
+    if is_main_process:
+        tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
+        options = self.quantization_config.to_dict()
+        write_folder(self, save_directory, options, self.quantization_report, tokenizer, max_shard_size)
+
+
+def _equip(model: Any, quantizer: INCHfQuantizer, config: INCWeightQuantizationConfig, report: Report | None) -> None:
+    config.dataset = config.dataset_column = None  # It may be large, and can't always be copied with the model.
+    model.hf_quantizer, model.quantization_config, model.quantization_report = quantizer, config, report
+    model.is_quantized, model.quantization_method = True, METHOD
+    model.save_pretrained = partial(save_low_bit, model)
+    model.get_memory_footprint = partial(memory_footprint, model)
+
+
+def register() -> None:
+    """Transformers picks a quantizer by `quant_method` alone, which is not enough in two places.
+
+    Our folders say "compressed-tensors", so that they also load without us, and our configs say "rtn" or "gptq",
+    as programs expect. Everybody else's go the usual way.
+    """
+    register_quantization_config(METHOD)(INCWeightQuantizationConfig)
+    register_quantizer(METHOD)(INCHfQuantizer)
+    stock_from_dict, stock_from_config = AutoQuantizationConfig.from_dict, AutoHfQuantizer.from_config
+
+    def from_dict(quantization_config_dict: dict[str, Any]) -> Any:
+        return (SavedConfig if is_ours(quantization_config_dict) else stock_from_dict)(quantization_config_dict)
+
+    def from_config(quantization_config: Any, **kwargs: Any) -> Any:
+        if isinstance(quantization_config, dict):
+            quantization_config = from_dict(quantization_config)
+        ours = isinstance(quantization_config, INCWeightQuantizationConfig)
+        return (INCHfQuantizer if ours else stock_from_config)(quantization_config, **kwargs)
+
+    AutoQuantizationConfig.from_dict = staticmethod(from_dict)
+    AutoHfQuantizer.from_config = staticmethod(from_config)

@@ -1,0 +1,1 @@
+"""Reading and writing folders. docs/format.md describes what is in one."""

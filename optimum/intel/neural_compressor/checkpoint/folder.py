@@ -1,0 +1,83 @@
+"""Putting a folder in place at once, and only over one of our own."""
+
+import ctypes
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .manifest import FACTS_FILE
+
+AT_FDCWD, RENAME_EXCHANGE = -100, 2
+
+
+def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0) -> Path:
+    """Raises if saving there would fail, and leaves nothing behind. Returns the real path."""
+    target = Path(folder).expanduser().resolve()
+    if target.exists():
+        if not target.is_dir():
+            raise NotADirectoryError(f"The output {folder} is a file: give a folder.")
+        if any(target.iterdir()) and _our_files(target) is None:
+            raise FileExistsError(f"{folder} holds files that optimum-inc did not save: give a new or empty folder.")
+        if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+            raise ValueError(
+                f"{folder} is a mount point or the working folder, so it can't be replaced: give one inside it."
+            )
+    nearest = next(parent for parent in target.parents if parent.exists())
+    try:
+        os.rmdir(tempfile.mkdtemp(prefix=".optimum-inc-", dir=nearest))
+    except OSError as error:
+        raise type(error)(f"{folder} can't be written: {error.strerror} in {nearest}.") from error
+    if (free := shutil.disk_usage(nearest).free) < needed_bytes:
+        raise OSError(f"{folder} needs {needed_bytes / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free.")
+    return target
+
+
+@contextmanager
+def replacing(folder: str | os.PathLike[str], needed_bytes: int) -> Iterator[Path]:
+    """Yields an empty folder that takes the place of `folder` if all goes well. Files that the user added stay."""
+    target = check_output(folder, needed_bytes)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=target.parent) as scratch:
+        staged = Path(scratch, "new")
+        staged.mkdir()
+        yield staged
+        for path in filter(Path.is_file, staged.rglob("*")):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        if not check_output(folder).exists():
+            staged.rename(target)
+            return
+        replaced = {*(_our_files(target) or ()), *os.listdir(staged)}
+        shutil.copytree(
+            target,
+            staged,
+            symlinks=True,
+            dirs_exist_ok=True,
+            ignore=lambda at, _: replaced if Path(at) == target else (),
+        )
+        _swap(staged, target, Path(scratch, "old"))
+
+
+def _our_files(folder: Path) -> list[str] | None:
+    try:
+        facts = json.loads((folder / FACTS_FILE).read_bytes())
+        return list(facts["files"]) if "format_version" in facts else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _swap(staged: Path, target: Path, aside: Path) -> None:
+    # Linux swaps two folders in one step, so that even a kill leaves one of them whole and in place.
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if exchange and exchange(AT_FDCWD, bytes(staged), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
+        return
+    try:
+        target.rename(aside)
+        staged.rename(target)
+    finally:
+        if not target.exists():
+            aside.rename(target)

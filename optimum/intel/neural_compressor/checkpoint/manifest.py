@@ -1,0 +1,92 @@
+"""The `quantization_config` of a saved config.json: compressed-tensors' description, with ours under one key."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..weight import WHOLE_ROW, Scheme
+from .tensors import format_of
+
+FORMAT_VERSION = 1
+OUR_KEY = "optimum_inc"
+FACTS_FILE = "inc_config.json"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a weight is stored and used."""
+
+    scheme: Scheme
+    transposed: bool
+    is_table: bool
+    round_activations: bool
+
+
+@dataclass
+class Manifest:
+    options: dict[str, Any]  # The arguments of the config that made the model.
+    weights: dict[str, Kind]  # By parameter name; a tied weight by the name that holds its codes.
+
+    def to_dict(self) -> dict[str, Any]:
+        kinds: dict[Kind, list[str]] = {}
+        for name, kind in self.weights.items():
+            kinds.setdefault(kind, []).append(name)
+        weights = [asdict(kind) | {"names": names} for kind, names in kinds.items()]
+        return {"format_version": FORMAT_VERSION, "options": self.options, "weights": weights}
+
+    @classmethod
+    def from_dict(cls, values: Any) -> "Manifest":
+        check_version(values, "config.json")
+        try:
+            weights = {}
+            for entry in values["weights"]:
+                flags = (bool(entry[name]) for name in ("transposed", "is_table", "round_activations"))
+                weights |= dict.fromkeys(map(str, entry["names"]), Kind(Scheme(**entry["scheme"]), *flags))
+            return cls(dict(values["options"]), weights)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"The quantization_config of config.json is damaged: {error!r}.") from error
+
+
+def check_version(values: Any, file_name: str) -> None:
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{file_name} is damaged: it has no valid format_version.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{file_name} is of format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade optimum-inc."
+        )
+
+
+def key_prefix(parameter_name: str, expert: int | None) -> str:
+    return parameter_name.removesuffix(".weight") if expert is None else f"{parameter_name}.{expert}"
+
+
+def describe(manifest: Manifest, targets: dict[Scheme, list[str]], stock_obstacle: str | None) -> dict[str, Any]:
+    """`targets` are module names. `stock_obstacle` says why Transformers alone would misread the folder, if it would."""
+    groups = {}
+    for index, (scheme, names) in enumerate(targets.items()):
+        whole_row = scheme.group_size == WHOLE_ROW
+        weights = {
+            "num_bits": scheme.bits,
+            "type": "int",
+            "symmetric": scheme.symmetric,
+            "strategy": "channel" if whole_row else "group",
+            "group_size": None if whole_row else scheme.group_size,
+            "dynamic": False,
+        }
+        if stock_obstacle:
+            # compressed-tensors refuses a key that it does not know, and prints it. Otherwise weights would be random.
+            weights[f"import optimum.intel.neural_compressor to load this model: it has {stock_obstacle}"] = True
+        groups[f"group_{index}"] = {"targets": names, "weights": weights, "format": format_of(scheme)}
+    formats = {format_of(scheme) for scheme in targets}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": [],
+        OUR_KEY: manifest.to_dict(),
+    }
+
+
+def is_ours(quantization_config: Any) -> bool:
+    return isinstance(quantization_config, dict) and OUR_KEY in quantization_config

@@ -1,0 +1,152 @@
+"""Loading our folders, inside Transformers' `from_pretrained`.
+
+Transformers builds the model and loads what is float. The quantized weights are hidden from it meanwhile, and then
+read one at a time, without mapping the file: no weight is ever float, or in memory twice but for a moment.
+"""
+
+import json
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+from ..kernels.backends import pack
+from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
+from ..nn.tensor import MatrixTensor
+from .manifest import FACTS_FILE, Manifest, check_version, key_prefix
+from .report import Report
+from .tensors import from_tensors
+
+
+class Reader:
+    def __init__(self, manifest: Manifest, files: list[str]) -> None:
+        self.manifest, self.files = manifest, files
+        self.folder = Path(files[0]).parent
+        self.report = self._read_report()
+        with ExitStack() as stack:
+            self._open(stack)  # So that a damaged file is named, before Transformers stumbles over it.
+
+    def hide_weights(self, model: Any) -> None:
+        """Call while the model is still on the meta device."""
+        self.names = self._match_names(model)
+        hidden = {name for names in self.names.values() for name in names}
+        self.on_meta = {stored_name: model.get_parameter(names[0]) for stored_name, names in self.names.items()}
+        for name in hidden:
+            # Empty, but not on the meta device: Transformers takes the first parameter's device for the model's.
+            stand_in = torch.nn.Parameter(torch.empty(0, 0, device="cpu"))
+            stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
+            setattr(*find_holder(model, name), stand_in)
+        self.ties = dict(model.all_tied_weights_keys)
+        model.all_tied_weights_keys = {name: source for name, source in self.ties.items() if name not in hidden}
+
+        def forget(module: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+            for name in hidden:
+                state.pop(prefix + name, None)
+
+        self.hook = model.register_state_dict_post_hook(forget)
+        ours = [r"\.weight_(packed|scale|zero_point|shape)$", r"\.\d+\.weight$"]
+        ours += [f"^{re.escape(name)}$" for name in {*hidden, *self.names}]
+        ignored = model._keys_to_ignore_on_load_unexpected or set()
+        model._keys_to_ignore_on_load_unexpected = type(ignored)([*ignored, *ours])
+
+    def load_weights(self, model: Any) -> None:
+        self.hook.remove()
+        model.all_tied_weights_keys = self.ties
+        run_experts_one_by_one(model)
+        # The largest first, while there is still room for it twice.
+        by_size = sorted(self.names.items(), key=lambda item: -self.on_meta[item[0]].numel())
+        with ExitStack() as stack:
+            files = self._open(stack)
+            for stored_name, names in by_size:
+                try:
+                    weight = self._read_weight(files, stored_name, self.on_meta[stored_name])
+                except ValueError as error:
+                    raise self._damaged(f"{stored_name} can't be read: {error}") from error
+                install(weight, [find_holder(model, name) for name in names])
+        self._check_complete(model)
+
+    def _read_weight(self, files: dict[str, Any], stored_name: str, empty: torch.Tensor) -> MatrixTensor:
+        kind, stacked = self.manifest.weights[stored_name], empty.dim() == 3
+        if empty.dim() not in (2, 3):
+            raise ValueError("it is not a matrix")
+        outputs, inputs = (empty.mT if kind.transposed else empty).shape[-2:]
+        matrices = []
+        for expert in range(len(empty)) if stacked else [None]:
+
+            def read(suffix: str, prefix: str = key_prefix(stored_name, expert)) -> torch.Tensor:
+                if (key := f"{prefix}.{suffix}") not in files:
+                    raise ValueError(f"the tensor {key} is missing")
+                return files[key].get_tensor(key)
+
+            weight = from_tensors(read, kind.scheme, outputs, inputs)
+            matrices.append(pack(weight, round_activations=kind.round_activations, is_table=kind.is_table))
+        return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked)
+
+    def _match_names(self, model: Any) -> dict[str, list[str]]:
+        """Each stored name, with the names of its parameter in this model."""
+        own = {name: names for _, names in parameters_with_names(model) for name in names}
+        renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+        base = f"{model.base_model_prefix}."
+        matched = {}
+        for stored_name in self.manifest.weights:
+            renamed = stored_name  # A later Transformers may call the module something else.
+            for rule in renamings:
+                renamed = rule.rename_source_key(renamed)[0]
+            spellings = [stored_name, renamed, renamed.removeprefix(base), base + renamed]
+            if name := next((name for name in spellings if name in own), None):
+                matched[stored_name] = own[name]
+            elif _is_saved_class(model):
+                raise self._damaged(f"it stores {stored_name}, which the model of config.json does not have")
+        for names in matched.values():
+            ties = model.all_tied_weights_keys.items()
+            names += [name for name, source in ties if source in names and name not in names and name not in matched]
+        return matched
+
+    def _check_complete(self, model: Any) -> None:
+        """Transformers only warns of a missing tensor, and makes up its values."""
+        # With another class than the saved one, a new head is what the user asked for.
+        checked = model if _is_saved_class(model) else model.base_model
+        for name, parameter in checked.named_parameters():
+            if isinstance(parameter, MatrixTensor):
+                continue
+            if not getattr(parameter, "_is_hf_initialized", False) or parameter.is_meta:
+                raise self._damaged(f"the tensor {name} is missing")
+            if not parameter.is_floating_point() and parameter.dim() == 2:
+                raise self._damaged(f"{name} is quantized, but config.json does not say how")
+
+    def _open(self, stack: ExitStack) -> dict[str, Any]:
+        """The open file of each tensor."""
+        files = {}
+        for path in map(Path, self.files):
+            try:
+                file = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
+            except (SafetensorError, FileNotFoundError) as error:
+                raise self._damaged(f"{path.name} is missing, cut short or not a safetensors file ({error})") from error
+            files |= dict.fromkeys(file.keys(), file)
+        return files
+
+    def _read_report(self) -> Report | None:
+        path = self.folder / FACTS_FILE
+        if not path.exists():  # From the Hub, Transformers fetches only the files that it knows.
+            return None
+        try:
+            facts = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise self._damaged(f"{FACTS_FILE} is not valid JSON") from error
+        check_version(facts, FACTS_FILE)
+        try:
+            return facts["report"] and Report.from_dict(facts["report"])
+        except (KeyError, TypeError) as error:
+            raise self._damaged(f"the report in {FACTS_FILE} can't be read") from error
+
+    def _damaged(self, cause: str) -> ValueError:
+        return ValueError(f"{self.folder} is damaged: {cause}.")
+
+
+def _is_saved_class(model: Any) -> bool:
+    return type(model).__name__ in (model.config.architectures or [type(model).__name__])

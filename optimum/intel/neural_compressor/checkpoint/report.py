@@ -1,0 +1,41 @@
+"""What was done to each layer, and why."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass
+class LayerRecord:
+    name: str
+    scheme: str = "float"
+    method: str | None = None
+    note: str | None = None
+
+
+@dataclass
+class Report:
+    float_bytes: int
+    layers: list[LayerRecord] = field(default_factory=list)
+    calibration_tokens: int = 0
+    wrote_own_text: bool = False
+
+    def __str__(self) -> str:
+        alike = defaultdict(list)
+        for layer in self.layers:
+            alike[layer.scheme, layer.method, layer.note].append(layer.name)
+        lines = []
+        for (scheme, method, note), names in alike.items():
+            subject = ", ".join(names) if len(names) <= 2 else f"{len(names)} layers"
+            lines.append(f"{subject}: {scheme}" + (f", by {method}" if method else "") + (f" ({note})" if note else ""))
+        if self.calibration_tokens:
+            source = "that the model wrote" if self.wrote_own_text else "of the dataset"
+            lines.append(f"Calibrated on {self.calibration_tokens:,} tokens {source}.")
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Report":
+        return cls(**values | {"layers": [LayerRecord(**layer) for layer in values["layers"]]})

@@ -1,0 +1,59 @@
+"""One weight as compressed-tensors stores it: `pack-quantized` at 4 bits, `int-quantized` at 8."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..weight import QuantizedWeight, Scheme, check_tensor, pack_bits, unpack_bits, word_count
+
+# At 8 bits, flipping the top bit turns a code into the signed value that is stored, and back.
+SIGN_BIT = 0x80
+
+
+def format_of(scheme: Scheme) -> str:
+    return "int-quantized" if scheme.bits == 8 else "pack-quantized"
+
+
+def to_tensors(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
+    bits, zero_points = weight.scheme.bits, weight.zero_points
+    tensors = {"weight_scale": weight.scales}
+    if bits == 8:
+        tensors["weight"] = (weight.codes() ^ SIGN_BIT).view(torch.int8)
+        if zero_points is not None:
+            tensors["weight_zero_point"] = (zero_points ^ SIGN_BIT).view(torch.int8)
+    else:
+        tensors["weight_packed"] = weight.words
+        tensors["weight_shape"] = torch.tensor([weight.outputs, weight.inputs])
+        if zero_points is not None:
+            tensors["weight_zero_point"] = pack_bits(zero_points.T, bits).T  # Packed along the outputs.
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+def from_tensors(read: Callable[[str], torch.Tensor], scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
+    """`read` gives a fresh tensor, which may be changed. Anything that does not fit raises ValueError."""
+    bits, groups = scheme.bits, scheme.groups(inputs)
+
+    def checked(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        tensor = read(name)
+        check_tensor(f"the values of {name}", tensor, shape, dtype)
+        return tensor
+
+    def unsigned(name: str, columns: int) -> torch.Tensor:
+        return checked(name, (outputs, columns), torch.int8).view(torch.uint8).bitwise_xor_(SIGN_BIT)
+
+    zero_points = None
+    if bits == 8:
+        words = pack_bits(unsigned("weight", inputs), bits)
+        if not scheme.symmetric:
+            zero_points = unsigned("weight_zero_point", groups)
+    else:
+        if (shape := checked("weight_shape", (2,), torch.int64).tolist()) != [outputs, inputs]:
+            raise ValueError(f"its shape is {shape}, but config.json makes it {[outputs, inputs]}")
+        words = checked("weight_packed", (outputs, word_count(inputs, bits)), torch.int32)
+        if not scheme.symmetric:
+            packed = checked("weight_zero_point", (word_count(outputs, bits), groups), torch.int32)
+            zero_points = unpack_bits(packed.T, bits, outputs).T
+    weight = QuantizedWeight(scheme, inputs, words, read("weight_scale"), zero_points)
+    if not weight.scales.isfinite().all():
+        raise ValueError("its scales hold NaN or infinity")
+    return weight

@@ -1,0 +1,120 @@
+"""Saving a quantized model."""
+
+import copy
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+
+from ..nn.layers import memory_footprint, parameters_with_names
+from ..nn.tensor import MatrixTensor
+from ..version import __version__
+from ..weight import Scheme
+from .folder import replacing
+from .manifest import FACTS_FILE, FORMAT_VERSION, Kind, Manifest, describe, key_prefix
+from .report import Report
+from .tensors import to_tensors
+
+
+def write_folder(
+    model: Any,
+    folder: str | os.PathLike[str],
+    options: dict[str, Any],
+    report: Report | None,
+    tokenizer: Any,
+    max_shard_size: int | str,
+) -> None:
+    with replacing(folder, memory_footprint(model)) as staged:
+        config = copy.deepcopy(model.config)
+        config.quantization_config = describe_model(model, options)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        if model._auto_class is not None:
+            custom_object_save(model, staged, config=config)
+        config.save_pretrained(staged)
+        if model.can_generate():
+            # Its own `save_pretrained` refuses settings that many published models have.
+            model.generation_config.to_json_file(staged / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staged)
+        try:
+            _write_tensors(_stored_tensors(model), staged, max_shard_size)
+        except SafetensorError as error:
+            raise OSError(f"{folder} can't be written: {error}") from error
+        facts = {
+            "format_version": FORMAT_VERSION,
+            "optimum_inc_version": __version__,
+            "torch_version": torch.__version__,
+            "transformers_version": transformers.__version__,
+            "quantization": options,
+            "report": report and report.to_dict(),
+            "files": sorted([*os.listdir(staged), FACTS_FILE]),
+        }
+        _write_json(staged / FACTS_FILE, facts)
+
+
+def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    manifest = Manifest(options, {})
+    targets: dict[Scheme, list[str]] = {}
+    obstacle = None
+    for weight, names in _quantized_parameters(model):
+        matrix = weight.matrices[0]
+        manifest.weights[names[0]] = Kind(matrix.scheme, weight.transposed, matrix.is_table, matrix.round_activations)
+        targets.setdefault(matrix.scheme, []).extend(name.removesuffix(".weight") for name in names)
+        if weight.stacked:
+            obstacle = "fused experts"
+        elif weight.transposed:
+            obstacle = "Conv1D layers"
+        elif matrix.scheme.bits < 8 and (matrix.is_table or len(names) > 1):
+            obstacle = "packed embeddings or shared layers"
+    return describe(manifest, targets, obstacle)
+
+
+def _quantized_parameters(model: nn.Module) -> list[tuple[Any, list[str]]]:
+    """The first name holds the codes. Transformers looks for those of a tied weight under the one that it ties to."""
+    tied = getattr(model, "all_tied_weights_keys", {})
+    found = [(weight, names) for weight, names in parameters_with_names(model) if isinstance(weight, MatrixTensor)]
+    return [(weight, sorted(names, key=tied.__contains__)) for weight, names in found]
+
+
+def _stored_tensors(model: Any) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for weight, (name, *other_names) in _quantized_parameters(model):
+        for index, matrix in enumerate(weight.matrices):
+            expert = index if weight.stacked else None
+            for suffix, tensor in to_tensors(matrix.unpack()).items():
+                tensors[f"{key_prefix(name, expert)}.{suffix}"] = tensor
+                if suffix in ("weight_scale", "weight_zero_point"):  # Transformers alone ties only the codes.
+                    tensors |= {f"{key_prefix(other, expert)}.{suffix}": tensor.clone() for other in other_names}
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        source = model.all_tied_weights_keys.get(name)
+        if not isinstance(tensor, MatrixTensor) and not (source and state.get(source) is tensor):
+            # Whatever else shares memory is small, and safetensors refuses it.
+            copied = tensor.dim() < 2 or sum(other is tensor for other in state.values()) > 1
+            tensors[name] = (tensor.detach().clone() if copied else tensor.detach()).contiguous()
+    return tensors
+
+
+def _write_tensors(tensors: dict[str, torch.Tensor], folder: Path, max_shard_size: int | str) -> None:
+    shards = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
+    for file_name, names in shards.filename_to_tensors.items():
+        save_file({name: tensors[name] for name in names}, folder / file_name, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file_name)  # safetensors leaves it private.
+    if shards.is_sharded:
+        _write_json(
+            folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        )
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""`optimum-cli inc`: one file a command. The flags are in optimum/commands/register/, which must stay light."""

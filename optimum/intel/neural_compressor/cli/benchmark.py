@@ -1,0 +1,61 @@
+"""`optimum-cli inc benchmark`"""
+
+import json
+import time
+from argparse import Namespace
+from typing import Any
+
+import torch
+from tqdm.auto import trange
+
+from ..evaluation.memory import PeakMemory
+from ..evaluation.speed import Speed, measure_speed
+from .env import kernel_in_use
+from .models import language_model_class, load_language_model, within_context
+
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 256, 48, 3
+ROWS = {
+    "prompt_tokens_per_second": "Prompt, tokens a second",
+    "decode_tokens_per_second": "Decode, tokens a second",
+    "load_seconds": "Load, seconds",
+    "peak_memory_mb": "Peak memory, MB",
+}
+
+
+def run(args: Namespace) -> None:
+    names = {"model": args.model} | ({"reference": args.reference} if args.reference else {})
+    for name in names.values():
+        language_model_class(name)  # This also imports the model's code, which is no part of loading it.
+    models: dict[str, Any] = {}
+    results: dict[str, dict[str, float]] = {}
+    for role, name in names.items():
+        with PeakMemory() as peak:
+            start = time.perf_counter()
+            models[role] = load_language_model(name)
+            seconds = time.perf_counter() - start
+            total = within_context(PROMPT_TOKENS + NEW_TOKENS, *models.values())
+            new_tokens = min(NEW_TOKENS, total // 2)
+            measure_speed(models[role], total - new_tokens, new_tokens, seed=0)
+        results[role] = {"load_seconds": seconds, "peak_memory_mb": peak.bytes / 1e6}
+
+    speeds: dict[str, list[Speed]] = {role: [] for role in names}
+    for seed in trange(1, ROUNDS + 1, desc="Timing", unit="round", leave=False):
+        for role, model in models.items():  # In turns, so that a slow moment of the machine hits both.
+            speeds[role].append(measure_speed(model, total - new_tokens, new_tokens, seed))
+    for role, rounds in speeds.items():
+        results[role]["prompt_tokens_per_second"] = max(speed.prompt for speed in rounds)
+        results[role]["decode_tokens_per_second"] = max(speed.decode or 0 for speed in rounds)
+
+    threads = torch.get_num_threads()
+    if args.json:
+        setting = {"prompt_tokens": total - new_tokens, "new_tokens": new_tokens, "threads": threads}
+        print(json.dumps(setting | {"kernel": kernel_in_use()} | results, indent=2))
+        return
+    print(
+        f"{total - new_tokens} prompt tokens, then {new_tokens}; best of {ROUNDS}; {threads} threads; {kernel_in_use()}"
+    )
+    print(" " * 24 + "".join(f"{title:>12}" for title in [*names, *["ratio"] * bool(args.reference)]))
+    for key, title in ROWS.items():
+        values = [result[key] for result in results.values()]
+        ratio = [values[0] / values[1]] if args.reference and values[1] else []
+        print(f"{title:24}" + "".join(f"{value:12,.2f}" for value in values + ratio))

@@ -1,0 +1,46 @@
+"""`optimum-cli inc generate`"""
+
+import sys
+from argparse import Namespace
+
+from transformers import TextStreamer
+
+from ..evaluation.speed import Stopwatch
+from ..text.tokenizer import require_tokenizer
+from .models import language_model_class, load_language_model, within_context
+
+
+def run(args: Namespace) -> None:
+    if not args.prompt.strip():
+        raise ValueError("--prompt is empty.")
+    if args.max_new_tokens < 1:
+        raise ValueError(f"--max-new-tokens {args.max_new_tokens} must be at least 1.")
+    language_model_class(args.model)
+    tokenizer = require_tokenizer(args.model)
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": args.prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(args.prompt, return_tensors="pt")
+    ids = inputs["input_ids"]
+    prompt_tokens = ids.shape[1]
+
+    model = load_language_model(args.model)
+    total = within_context(prompt_tokens + args.max_new_tokens, model)
+    if total <= prompt_tokens:
+        raise ValueError(f"The prompt has {prompt_tokens} tokens, and the model's context holds only {total}.")
+    stopwatch = Stopwatch()
+    output = model.generate(
+        ids,
+        attention_mask=inputs["attention_mask"],
+        max_new_tokens=total - prompt_tokens,
+        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        stopping_criteria=[stopwatch],
+    )
+    speed = stopwatch.speed(prompt_tokens)
+    summary = f"Prompt: {prompt_tokens} tokens at {speed.prompt:,.0f} a second."
+    if speed.decode:
+        summary += f" Answer: {output.shape[1] - prompt_tokens} tokens at {speed.decode:,.1f} a second."
+    if output.shape[1] == total < prompt_tokens + args.max_new_tokens:
+        summary += " It stopped at the end of the model's context."
+    print(summary, file=sys.stderr)

@@ -1,0 +1,49 @@
+"""Loading models as the commands need them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationMixin
+
+from ..conversion.errors import check_float_config
+from ..modeling import load_model, read_config, saved_class
+from ..text.tokenizer import context_length
+
+
+def is_language_model(model_class: type, config: Any) -> bool:
+    return (
+        issubclass(model_class, GenerationMixin)
+        and not config.is_encoder_decoder
+        and model_class.main_input_name == "input_ids"
+    )  # type: ignore[attr-defined]
+
+
+def language_model_class(name: str) -> Any:
+    config = read_config(name)
+    try:
+        model_class = saved_class(config)
+    except ValueError:
+        return AutoModelForCausalLM
+    if not is_language_model(model_class, config):
+        raise ValueError(f"{name} is a {model_class.__name__}, and this command takes a causal language model.")
+    return model_class
+
+
+def load_language_model(name: str) -> Any:
+    """A float model loads as float32: the reference for error, and the fastest float type on most CPUs."""
+    is_float = getattr(read_config(name), "quantization_config", None) is None
+    return load_model(name, language_model_class(name), dtype=torch.float32 if is_float else "auto")
+
+
+def check_reference(name: str) -> None:
+    check_float_config(read_config(name))
+    language_model_class(name)
+
+
+def within_context(length: int, *models: Any) -> int:
+    return min(length, *(context_length(model) or length for model in models))
+
+
+def weight_bytes(folder: str) -> int:
+    return sum(path.stat().st_size for path in Path(folder).expanduser().glob("*.safetensors"))

@@ -1,0 +1,101 @@
+"""`optimum-cli inc quantize`"""
+
+import shlex
+import time
+from argparse import Namespace
+from typing import Any
+
+import psutil
+
+from ..checkpoint.folder import check_output
+from ..configuration.weight_only import INCWeightQuantizationConfig
+from ..conversion.errors import check_device, check_float_config
+from ..evaluation.divergence import measure_divergence
+from ..modeling import load_model, read_config, saved_class
+from ..text.tokenizer import find_tokenizer
+from ..text.windows import token_windows
+from ..text.written import SCORING_SEED, write_windows
+from .models import is_language_model, load_language_model, weight_bytes, within_context
+
+# Enough for a first impression. `evaluate` takes more.
+CHECK_WINDOWS, CHECK_LENGTH = 8, 128
+
+
+def run(args: Namespace) -> None:
+    start = time.monotonic()
+    check_device(args.device, "--device")
+    if args.layer_wise:
+        raise ValueError("--layer-wise is not supported: the float model is loaded whole.")
+    if args.max_size:
+        raise ValueError("--max-size is not supported: choose the size with --bits, --group-size and --embedding-bits.")
+    _config(args, can_calibrate=True)
+    check_output(args.output)
+    model_config = read_config(args.model)
+    check_float_config(model_config)
+    model_class = _model_class(args.task, model_config)
+    writes_text = is_language_model(model_class, model_config)
+    config = _config(args, can_calibrate=writes_text or args.dataset is not None)
+    config.tokenizer = find_tokenizer(args.model)
+    if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
+        token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
+
+    model = load_model(args.model, model_class, quantization_config=config)
+    model.save_pretrained(args.output)
+    report, size = model.quantization_report, weight_bytes(args.output)
+    print(report)
+    print(
+        f"Size: {report.float_bytes / 1e6:,.1f} MB to {size / 1e6:,.1f} MB, {report.float_bytes / size:.1f} times smaller."
+    )
+    print(f"Saved to {args.output} after {time.monotonic() - start:.0f} s.", flush=True)
+    if writes_text:
+        print(_error_against_float(model, args.model, config.tokenizer))
+        print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)} --prompt "Why is the sky blue?"')
+    else:
+        print("Error against float is measured for causal language models only.")
+        print(
+            f"Load it: import optimum.intel.neural_compressor, then {type(model).__name__}.from_pretrained({args.output!r})"
+        )
+
+
+def _config(args: Namespace, can_calibrate: bool) -> INCWeightQuantizationConfig:
+    bare = args.method is None and args.bits is None
+    bits = 8 if bare else 4 if args.bits is None else args.bits
+    given = {name: getattr(args, name) for name in ("dataset", "dataset_column", "num_samples", "seq_len")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if bare and given:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise ValueError(
+            f"{flags} would have no effect: dynamic int8 does not calibrate. Add --bits 4 or --method gptq."
+        )
+    # At 8 bits, rounding to nearest leaves next to nothing for calibration to gain.
+    method = args.method or ("gptq" if given or (bits < 8 and can_calibrate) else "rtn")
+    return INCWeightQuantizationConfig(
+        bits=bits,
+        sym=args.sym or bare,
+        group_size=args.group_size,
+        quant_method=method,
+        embedding_bits=args.embedding_bits,
+        **given,
+    )
+
+
+def _model_class(task: str, config: Any) -> Any:
+    if task == "auto":
+        return saved_class(config)
+    from optimum.exporters.tasks import TasksManager
+
+    try:
+        auto_class = TasksManager.get_model_class_for_task(task)
+        return auto_class._model_mapping[type(config)]
+    except (KeyError, AttributeError) as error:
+        raise ValueError(f"--task {task} is unknown, or not one that a {config.model_type} model has.") from error
+
+
+def _error_against_float(model: Any, name: str, tokenizer: Any) -> str:
+    needed = 4 * model.num_parameters() + model.quantization_report.float_bytes
+    if needed > psutil.virtual_memory().available:
+        return f"Error against float: not measured, since the float32 model needs {needed / 1e9:.0f} GB of memory."
+    reference = load_language_model(name)
+    length = within_context(CHECK_LENGTH, model)
+    windows = write_windows(reference, tokenizer, CHECK_WINDOWS, length, SCORING_SEED, "compare on")
+    return f"Error against float, on new text that it wrote: {measure_divergence(model, reference, windows)}."

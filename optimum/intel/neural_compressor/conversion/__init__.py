@@ -1,0 +1,1 @@
+"""Walks a model: what to quantize, calibration, and block-by-block replay."""

@@ -1,0 +1,48 @@
+"""Checks that come before long work, and errors that name their layer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..nn.tensor import MatrixTensor
+from .sites import Site
+
+
+@contextmanager
+def naming(site: Site) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{site.name} can't be quantized: {error}.") from error
+
+
+def check_float_model(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"Expected a Transformers model, not {type(model).__name__}.")
+    check_float_config(model.config)
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, MatrixTensor):
+            raise ValueError(f"The model is already quantized ({name} is): start from the float model.")
+        if not parameter.is_cpu:
+            raise ValueError(f"{name} is on the device {parameter.device}: optimum-inc quantizes on the CPU only.")
+        # The extremes show NaN and infinity, with no mask as large as the weight.
+        if (
+            parameter.is_floating_point()
+            and parameter.numel()
+            and not torch.stack(parameter.aminmax()).isfinite().all()
+        ):
+            raise ValueError(f"{name} holds NaN or infinity, so the model can't be quantized.")
+
+
+def check_float_config(config: Any) -> None:
+    if getattr(config, "quantization_config", None) is not None:
+        raise ValueError(f"{config.name_or_path or 'The model'} is already quantized: start from the float model.")
+
+
+def check_device(device: Any, argument: str = "device") -> None:
+    places = device.values() if isinstance(device, dict) else [device]
+    if any(str(place) not in ("None", "auto", "cpu", "cpu:0") for place in places):
+        raise ValueError(f"{argument}={device!r} is not supported: optimum-inc runs on the CPU only.")

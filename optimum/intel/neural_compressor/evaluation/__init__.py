@@ -1,0 +1,1 @@
+"""Measuring a model: its error against float, and its speed."""

@@ -1,0 +1,84 @@
+"""The compiled library of csrc/: loading it, and choosing its instruction set."""
+
+import ctypes
+import functools
+import os
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch  # Before the library, which then finds torch's OpenMP runtime already loaded.
+
+from ..notices import say_once
+from ..weight import FLOAT_TYPES
+
+PATH = Path(__file__).with_name("libinc.so")
+ISA_VARIABLE = "OPTIMUM_INC_ISA"
+TYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_TYPES)}
+
+
+class Weight(ctypes.Structure):
+    """`Weight` of csrc/layout.h."""
+
+    _fields_ = [("data", c_void_p)] + [
+        (name, c_int64) for name in ("outputs", "inputs", "bits", "group", "scale_type", "asymmetric")
+    ]
+
+
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "inc_isa_name": (c_char_p, [c_int]),
+    "inc_packed_bytes": (c_int64, [c_void_p]),
+    "inc_pack": (c_int, [c_void_p] * 4 + [c_int]),
+    "inc_unpack": (c_int, [c_void_p] * 4 + [c_int]),
+    "inc_rows": (c_int, [c_void_p, c_void_p, c_int64, c_void_p, c_int]),
+    "inc_linear": (c_int, [c_void_p] * 4 + [c_int64, c_int, c_int, c_int]),
+    "inc_read_memory": (c_int, [c_void_p, c_int64, c_int, c_int, c_void_p]),
+}
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        self.c = ctypes.CDLL(str(path))  # ctypes releases the GIL for each call.
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(self.c, name)
+            function.restype, function.argtypes = result, arguments
+        self.isas = [self.c.inc_isa_name(index).decode() for index in range(self.c.inc_isa_count())]
+        self.supported_isas = [name for index, name in enumerate(self.isas) if self.c.inc_isa_supported(index)]
+        self.threaded = bool(self.c.inc_threaded())
+        self.select(os.environ.get(ISA_VARIABLE) or self.supported_isas[-1])
+
+    def select(self, isa: str) -> None:
+        name = isa.lower().replace("-", "_")
+        if name not in self.supported_isas:
+            raise ValueError(
+                f"{ISA_VARIABLE}={isa} can't run on this CPU: use one of {', '.join(self.supported_isas)}."
+            )
+        self.isa = name
+        self.c.inc_isa_select(self.isas.index(name))
+
+
+@functools.cache
+def load() -> Library:
+    """Raises OSError if the library was not built, or can't be opened."""
+    library = Library(PATH)
+    if library.threaded:
+        os.register_at_fork(after_in_child=_leave_threads_behind)
+    else:
+        say_once("the kernels run on one thread, because the compiler that built them had no OpenMP.")
+    return library
+
+
+def _leave_threads_behind() -> None:
+    # A forked child has none of OpenMP's threads, and would wait for them for ever.
+    torch.set_num_threads(1)
+
+
+def check(status: int) -> None:
+    if status:
+        raise MemoryError("The kernels could not allocate their working memory.")
+
+
+def read_memory(data: torch.Tensor, streams: int, threads: int) -> int:
+    checksum = ctypes.c_uint64()
+    check(load().c.inc_read_memory(data.data_ptr(), data.nbytes, streams, threads, ctypes.byref(checksum)))
+    return checksum.value

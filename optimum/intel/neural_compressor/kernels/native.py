@@ -1,0 +1,141 @@
+"""Our own CPU kernels. The layout is drawn in csrc/layout.h."""
+
+import ctypes
+import os
+from typing import Any
+
+import torch
+
+from ..weight import WHOLE_ROW, QuantizedWeight, word_count
+from . import library, memory
+from .library import TYPE_CODES
+from .matrix import PackedMatrix, check_ids
+
+
+class NativeMatrix(PackedMatrix):
+    def __init__(self, weight: QuantizedWeight, round_activations: bool, is_table: bool) -> None:
+        super().__init__(weight, round_activations, is_table)
+        scheme = self.scheme
+        group = -(-self.inputs // 32) * 32 if scheme.group_size == WHOLE_ROW else scheme.group_size
+        scale_type = TYPE_CODES[self.scale_dtype]
+        self.layout = [self.outputs, self.inputs, scheme.bits, group, scale_type, int(not scheme.symmetric)]
+        self.struct = library.Weight(None, *self.layout)
+        self.nbytes = library.load().c.inc_packed_bytes(ctypes.byref(self.struct))
+        self.data = memory.allocate(self.nbytes)
+        self.struct.data = self.data.data_ptr()
+        self._copy(library.load().c.inc_pack, weight)
+
+    @classmethod
+    def obstacle(cls, weight: QuantizedWeight, is_table: bool) -> str | None:
+        return native_obstacle()
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        # Dispatching an op takes as long as a small layer, so it is kept for those who need to see one.
+        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        if needs_gradient or _is_traced(x):
+            return linear_op(x, self.data, bias, self.layout, self.round_activations)
+        return _linear(x, self.struct, bias, self.round_activations)
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return rows_op(ids, self.data, self.layout) if _is_traced(ids) else _rows(ids, self.struct)
+
+    def dequantize(self) -> torch.Tensor:
+        return self.rows(torch.arange(self.outputs))
+
+    def unpack(self) -> QuantizedWeight:
+        shape = (self.outputs, self.scheme.groups(self.inputs))
+        weight = QuantizedWeight(
+            self.scheme,
+            self.inputs,
+            torch.empty(self.outputs, word_count(self.inputs, self.scheme.bits), dtype=torch.int32),
+            torch.empty(shape, dtype=self.scale_dtype),
+            None if self.scheme.symmetric else torch.empty(shape, dtype=torch.uint8),
+        )
+        self._copy(library.load().c.inc_unpack, weight)
+        return weight
+
+    def _copy(self, function: Any, weight: QuantizedWeight) -> None:
+        parts = [
+            None if part is None else part.contiguous() for part in (weight.words, weight.scales, weight.zero_points)
+        ]
+        library.check(function(ctypes.byref(self.struct), *map(address, parts), torch.get_num_threads()))
+
+
+def native_obstacle() -> str | None:
+    try:
+        isa = library.load().isa
+    except OSError as error:
+        if library.PATH.exists():
+            return f"the compiled kernels can't be loaded ({error})"
+        return "the kernels were not compiled; install a C++ compiler, then optimum-inc again"
+    if isa == "scalar" and not os.environ.get(library.ISA_VARIABLE):
+        return "there are no vector kernels for this CPU: they need x86-64 with AVX2"
+    return None
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _is_traced(x: torch.Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(x) is not torch.Tensor or torch.jit.is_tracing()
+
+
+def _linear(x: torch.Tensor, weight: library.Weight, bias: torch.Tensor | None, rounded: bool) -> torch.Tensor:
+    shape, type_code = x.shape, TYPE_CODES.get(x.dtype)
+    if type_code is None or not x.is_cpu:
+        raise TypeError(
+            f"A quantized layer takes float32, bfloat16 or float16 on the CPU, not {x.dtype} on {x.device}."
+        )
+    if not shape or shape[-1] != weight.inputs:
+        raise ValueError(f"A quantized layer of {weight.inputs} inputs was given a tensor of shape {list(shape)}.")
+    if bias is not None:
+        if bias.shape != (weight.outputs,) or not bias.is_cpu:
+            raise ValueError(
+                f"The bias must be [{weight.outputs}] on the CPU, not {list(bias.shape)} on {bias.device}."
+            )
+        bias = bias.float().contiguous()
+    x = x.contiguous()
+    y = x.new_empty((*shape[:-1], weight.outputs))
+    if rows := x.numel() // weight.inputs:
+        pointers = ctypes.byref(weight), address(bias), x.data_ptr(), y.data_ptr()
+        library.check(library.load().c.inc_linear(*pointers, rows, type_code, rounded, torch.get_num_threads()))
+    return y
+
+
+def _rows(ids: torch.Tensor, weight: library.Weight) -> torch.Tensor:
+    check_ids(ids, weight.outputs)
+    ids = ids.long().contiguous()
+    values = ids.new_empty((*ids.shape, weight.inputs), dtype=torch.float32)
+    arguments = ctypes.byref(weight), ids.data_ptr(), ids.numel(), values.data_ptr()
+    library.check(library.load().c.inc_rows(*arguments, torch.get_num_threads()))
+    return values
+
+
+@torch.library.custom_op("optimum_inc::linear", mutates_args=())
+def linear_op(
+    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, layout: list[int], rounded: bool
+) -> torch.Tensor:
+    return _linear(x, library.Weight(data.data_ptr(), *layout), bias, rounded)
+
+
+@torch.library.custom_op("optimum_inc::rows", mutates_args=())
+def rows_op(ids: torch.Tensor, data: torch.Tensor, layout: list[int]) -> torch.Tensor:
+    return _rows(ids, library.Weight(data.data_ptr(), *layout))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, ctx.data, _, ctx.layout, _ = inputs
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Straight through the rounding of activations. The weight is float only for this one product."""
+    outputs = ctx.layout[0]
+    weight = rows_op(torch.arange(outputs), ctx.data, ctx.layout).to(gradient.dtype)
+    bias_gradient = gradient.reshape(-1, outputs).sum(0) if ctx.needs_input_grad[2] else None
+    return gradient @ weight, None, bias_gradient, None, None
+
+
+linear_op.register_autograd(_backward, setup_context=_remember)
+linear_op.register_fake(lambda x, data, bias, layout, rounded: x.new_empty((*x.shape[:-1], layout[0])))
+rows_op.register_fake(lambda ids, data, layout: ids.new_empty((*ids.shape, layout[1]), dtype=torch.float32))

@@ -1,0 +1,116 @@
+"""`INCModelForCausalLM`: loads float and quantized models, and quantizes while loading."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from .auto import SavedConfig, check_config, quantize_in_place
+from .checkpoint.manifest import is_ours
+from .conversion.errors import check_device, check_float_config
+from .text.tokenizer import find_tokenizer
+
+HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+
+
+class INCModelForCausalLM:
+    """`from_pretrained` returns the Transformers model itself, so everything that takes one takes it."""
+
+    auto_model_class = AutoModelForCausalLM
+    export_feature = "text-generation"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"Use {type(self).__name__}.from_pretrained(...), which returns a Transformers model.")
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_id: str | os.PathLike[str],
+        config: Any = None,
+        *,
+        quantization_config: Any = None,
+        use_auth_token: bool | str | None = None,
+        file_name: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Other keywords are those of `AutoModelForCausalLM.from_pretrained`."""
+        if file_name not in (None, "pytorch_model.bin", "model.safetensors"):
+            raise ValueError(f"file_name={file_name!r} is not supported: weights are found by their usual names.")
+        if use_auth_token is not None and kwargs.setdefault("token", use_auth_token) is not use_auth_token:
+            raise ValueError("Give token or use_auth_token, not both.")
+        return load_model(model_id, cls.auto_model_class, config, quantization_config, **kwargs)
+
+
+def load_model(
+    name: str | os.PathLike[str], model_class: Any, config: Any = None, quantization_config: Any = None, **kwargs: Any
+) -> Any:
+    """With `model_class` None, the class that saved the model."""
+    name = os.path.expanduser(name)
+    check_device(kwargs.pop("device_map", None), "device_map")
+    hub_options = {option: kwargs[option] for option in HUB_OPTIONS if kwargs.get(option) is not None}
+    if isinstance(config, transformers.PretrainedConfig):
+        kwargs["config"] = config
+    elif config is not None:
+        config = kwargs["config"] = read_config(config, **hub_options)
+    else:
+        config = read_config(name, **hub_options)
+    model_class = model_class or saved_class(config)
+
+    stored = getattr(config, "quantization_config", None)
+    if quantization_config is None:
+        if stored is None:
+            return _load_whole(name, model_class, **kwargs)
+        if not (is_ours(stored) or isinstance(stored, SavedConfig)):
+            method = dict(stored).get("quant_method")
+            raise ValueError(
+                f"{name} was quantized by another tool (quant_method {method!r}), and optimum-inc can't open it."
+            )
+        return model_class.from_pretrained(name, **kwargs)
+
+    check_config(quantization_config).recipe()
+    check_float_config(config)
+    tokenizer = find_tokenizer(name, **hub_options) if quantization_config.tokenizer is None else None
+    # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user
+    # chose: most CPUs are slow in anything else.
+    chose_dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
+    model = _load_whole(name, model_class, **kwargs)
+    return quantize_in_place(model, quantization_config, tokenizer, None if chose_dtype else torch.float32)
+
+
+def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options)
+    except Exception as error:  # Each version of huggingface_hub has errors of its own.
+        cause = " ".join(str(error).split())
+        if not os.path.isdir(name):
+            raise OSError(
+                f"{name} is not a folder, and no model of that name could be loaded from the Hub: {cause}"
+            ) from error
+        if not os.path.exists(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
+            raise FileNotFoundError(f"{name} holds no model: it has no config.json.") from error
+        raise ValueError(f"The config.json of {name} can't be read: {cause}") from error
+
+
+def saved_class(config: Any) -> Any:
+    for architecture in config.architectures or ():
+        if model_class := getattr(transformers, architecture, None):
+            return model_class
+    raise ValueError(
+        f"The task of {config.name_or_path} can't be told from its config.json: give it, such as --task text-generation."
+    )
+
+
+def _load_whole(name: str, model_class: Any, **kwargs: Any) -> Any:
+    try:
+        model, found = model_class.from_pretrained(name, output_loading_info=True, **kwargs)
+    except SafetensorError as error:
+        raise ValueError(f"{name} is damaged: its weights can't be read ({error}).") from error
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(
+            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}: "
+            "it is damaged, or made for another task."
+        )
+    return model

@@ -1,0 +1,1 @@
+"""Packed weights inside a model."""

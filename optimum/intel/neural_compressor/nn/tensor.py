@@ -1,0 +1,164 @@
+"""A parameter that looks like a float weight to a model's code, and is matrices of another kind inside.
+
+Models use their weights in many ways: `F.linear(x, w)`, `x @ w.T`, `w[expert]`, `w.dtype`. Answering those here lets
+every architecture run its own code on our kernels, and keeps tied weights tied.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from ..kernels.matrix import Matrix
+
+Tensor = torch.Tensor
+
+
+class MatrixTensor(Tensor):
+    """[outputs, inputs], or [inputs, outputs] if `transposed`; with one matrix for each expert in front if `stacked`."""
+
+    matrices: tuple[Matrix, ...]
+    transposed: bool
+    stacked: bool
+
+    @staticmethod
+    def __new__(
+        cls: Any, matrices: Sequence[Matrix], dtype: torch.dtype, transposed: bool = False, stacked: bool = False
+    ) -> "MatrixTensor":
+        outputs, inputs = matrices[0].outputs, matrices[0].inputs
+        shape = (len(matrices),) * stacked + ((inputs, outputs) if transposed else (outputs, inputs))
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        tensor.matrices, tensor.transposed, tensor.stacked = tuple(matrices), transposed, stacked
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"MatrixTensor(shape={list(self.shape)}, {getattr(self.matrices[0], 'scheme', 'float')})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        flags = {"_is_param": True} if isinstance(self, torch.nn.Parameter) else None
+        return MatrixTensor, (self.matrices, self.dtype, self.transposed, self.stacked), flags
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MatrixTensor":
+        copy = self._like()
+        copy.__dict__.update(self.__dict__)
+        return copy
+
+    def dequantize(self, operation: str | None = None) -> Tensor:
+        """An ordinary tensor. Name the `operation` if this is a slow path that the user should hear of."""
+        values = [matrix.dequantize_for(operation) if operation else matrix.dequantize() for matrix in self.matrices]
+        tensor = (torch.stack(values) if self.stacked else values[0]).to(self.dtype)
+        return tensor.mT.contiguous() if self.transposed else tensor
+
+    def _like(self, dtype: torch.dtype | None = None, flip: bool = False) -> "MatrixTensor":
+        return MatrixTensor(self.matrices, dtype or self.dtype, self.transposed != flip, self.stacked)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _HANDLERS and (result := _HANDLERS[func](*args, **kwargs)) is not None:
+                return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            with torch.inference_mode(args[0].is_inference()):  # A view must be of the same kind as its base.
+                return args[0]._like()
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(
+                f"A quantized weight can't be changed in place ({func}): change the float model instead."
+            )
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.dequantize(str(func)), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+# A handler returns None for a use that has no kernel, which then runs on float values.
+
+
+def _is_matrix(weight: Any, transposed: bool) -> bool:
+    return isinstance(weight, MatrixTensor) and not weight.stacked and weight.transposed == transposed
+
+
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    return weight.matrices[0].linear(input, bias) if _is_matrix(weight, transposed=False) else None
+
+
+def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
+    if options or isinstance(input, MatrixTensor) == isinstance(other, MatrixTensor):
+        return None
+    if _is_matrix(other, transposed=True):
+        return other.matrices[0].linear(input)
+    if _is_matrix(input, transposed=False) and other.dim() > 1:
+        return input.matrices[0].linear(other.mT).mT
+    if isinstance(other, MatrixTensor) and other.transposed and input.dim() == 3 and len(input) == len(other.matrices):
+        return torch.stack([matrix.linear(rows) for matrix, rows in zip(other.matrices, input, strict=True)])
+    return None
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **options: Any) -> Tensor | None:
+    if options or input.shape != mat2.shape[1:] or not _is_matrix(mat2, transposed=True):
+        return None
+    return mat2.matrices[0].linear(mat1, input)
+
+
+def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, **training_options: Any) -> Tensor | None:
+    if max_norm is not None or not _is_matrix(weight, transposed=False):
+        return None
+    return weight.matrices[0].rows(input).to(weight.dtype)
+
+
+def _index(weight: Any, index: Any) -> Tensor | None:
+    is_number = type(index) is int or (type(index) is Tensor and index.dim() == 0 and index.dtype != torch.bool)
+    if not (is_number and weight.stacked):
+        return None
+    return MatrixTensor([weight.matrices[index]], weight.dtype, weight.transposed)
+
+
+def _transpose(weight: MatrixTensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
+    last = weight.dim() - 1
+    return weight._like(flip=True) if {dim0 % weight.dim(), dim1 % weight.dim()} == {last - 1, last} else None
+
+
+def _to(weight: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    # A plain empty tensor reads the many spellings of `to`.
+    target = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*args, **kwargs)
+    if not isinstance(weight, MatrixTensor) or not target.is_floating_point():
+        return None
+    if not target.is_cpu:
+        raise ValueError(f"A quantized model can't move to {target.device}: optimum-inc runs on the CPU only.")
+    return weight if target.dtype == weight.dtype else weight._like(target.dtype)
+
+
+def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Tensor | None:
+    """`load_state_dict` from another quantized model."""
+    kinds = {(type(tensor), tensor.shape, getattr(tensor, "transposed", None)) for tensor in (weight, source)}
+    if len(kinds) > 1:
+        return None
+    weight.matrices = source.matrices
+    return weight
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    **dict.fromkeys(
+        (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm), _matmul
+    ),
+    torch.addmm: _addmm,
+    Tensor.__getitem__: _index,
+    **dict.fromkeys((Tensor.T.__get__, Tensor.t, torch.t, Tensor.transpose, torch.transpose), _transpose),  # type: ignore[attr-defined]
+    Tensor.mT.__get__: lambda weight: _transpose(weight, -2, -1),  # type: ignore[attr-defined]
+    Tensor.to: _to,
+    Tensor.cuda: lambda weight, *args, **kwargs: _to(weight, "cuda"),
+    Tensor.float: lambda weight: _to(weight, torch.float32),
+    Tensor.bfloat16: lambda weight: _to(weight, torch.bfloat16),
+    Tensor.half: lambda weight: _to(weight, torch.float16),
+    Tensor.clone: lambda weight, **options: weight._like(),
+    Tensor.copy_: _copy,
+}

@@ -1,0 +1,52 @@
+"""Finding a model's tokenizer, and holding text to what the model can read."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+
+
+def find_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool = False, **hub_options: Any) -> Any:
+    """The tokenizer at a folder or Hub name, or None. Given no files, `AutoTokenizer` would make up an empty one."""
+    if not source or (os.path.isabs(source) and not os.path.isdir(source)):
+        return None
+    if not any(
+        cached_file(
+            source,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **hub_options,
+        )
+        for name in TOKENIZER_FILES
+    ):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, **hub_options)
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        raise ValueError(f"The tokenizer of {source} can't be loaded: {error}") from error
+
+
+def require_tokenizer(source: str | os.PathLike[str]) -> Any:
+    tokenizer = find_tokenizer(source)
+    if tokenizer is None:
+        raise ValueError(f"{source} has no tokenizer files.")
+    return tokenizer
+
+
+def context_length(model: Any) -> int | None:
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
+def check_vocabulary(windows: list[torch.Tensor], model: Any) -> None:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    for extreme in map(int, torch.cat(windows).aminmax()):
+        if not 0 <= extreme < vocabulary:
+            raise ValueError(
+                f"The text has token id {extreme}, but the model has {vocabulary} tokens: is it the right tokenizer?"
+            )

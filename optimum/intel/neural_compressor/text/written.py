@@ -1,0 +1,98 @@
+"""Text that a language model writes itself, so that nothing but the model need be downloaded."""
+
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers import LogitsProcessor
+
+BATCH = 32
+# The cache of a batch grows with this, and its memory with it.
+BATCH_TOKENS = 16384
+# Text to score on is drawn with a seed that calibration can never have.
+SCORING_SEED = -1
+
+# Left alone, a model drifts into one or two favourite subjects.
+OPENINGS = (
+    "The river rises in",
+    "In the spring of 1912, the",
+    "def parse(",
+    "She opened the door and",
+    "The album was released in",
+    "Researchers have found that",
+    "Question: A train travels",
+    "The city council voted on Tuesday to",
+    "He was born in",
+    "To make the sauce,",
+    "The battle began when",
+    "Dear colleagues,",
+    "The species is found in",
+    "Shares of the company fell",
+    "In the second half of the match,",
+    "La ville est connue pour",
+    "The film follows",
+    "Patients who received",
+    "I bought this last month and",
+    "The church was built",
+    "#include <",
+    "The court held that",
+    '"Why did you come back?"',
+    "The storm formed",
+    "Theorem 2. Let",
+    "The game was developed by",
+    "Die Geschichte der",
+    "During the reign of",
+    "The highway runs",
+    "Here is how to install",
+    "The novel was first published",
+    "After the election,",
+)
+
+
+def write_windows(model: Any, tokenizer: Any, count: int, length: int, seed: int, purpose: str) -> list[torch.Tensor]:
+    """`count` samples of `length` tokens. The global random state is left alone."""
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(len(OPENINGS), generator=generator).tolist()
+    vocabulary = model.config.get_text_config().vocab_size
+    if tokenizer is None:
+        openings = torch.randint(vocabulary, (count, 1), generator=generator).tolist()
+    else:
+        texts = (OPENINGS[order[index % len(order)]] for index in range(count))
+        openings = [_without_end(tokenizer(text)["input_ids"], tokenizer) for text in texts]
+
+    batch = max(1, min(BATCH, BATCH_TOKENS // length))
+    windows: list[torch.Tensor] = []
+    # A fresh one, or the model's own would add its penalties and stop at its end token.
+    saved, model.generation_config = model.generation_config, type(model.generation_config)()
+    try:
+        with tqdm(total=count * (length - 1), desc=f"Writing text to {purpose}", unit="token", leave=False) as bar:
+            for first in range(0, count, batch):
+                sampler = _Sampler(openings[first : first + batch], generator, bar)
+                start = torch.tensor([opening[:1] for opening in sampler.openings])
+                options = {"max_new_tokens": length - 1, "do_sample": False, "logits_processor": [sampler]}
+                windows += model.generate(start, attention_mask=torch.ones_like(start), **options)
+    finally:
+        model.generation_config = saved
+    return windows
+
+
+def _without_end(ids: list[int], tokenizer: Any) -> list[int]:
+    return ids[:-1] if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids
+
+
+class _Sampler(LogitsProcessor):
+    """Spells out each row's opening, which spares padding, then samples from the whole distribution."""
+
+    def __init__(self, openings: list[list[int]], generator: torch.Generator, bar: tqdm) -> None:
+        self.openings, self.generator, self.bar = openings, generator, bar
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        # One random number a row, where torch.multinomial draws one for each word of the vocabulary.
+        cumulative = scores.softmax(-1).cumsum(-1)
+        draws = torch.rand(len(scores), 1, generator=self.generator) * cumulative[:, -1:]
+        chosen = torch.searchsorted(cumulative, draws).clamp_(max=scores.shape[1] - 1)
+        for row, opening in enumerate(self.openings):
+            if input_ids.shape[1] < len(opening):
+                chosen[row] = opening[input_ids.shape[1]]
+        self.bar.update(len(scores))
+        return scores.zero_().scatter_(1, chosen, 1)

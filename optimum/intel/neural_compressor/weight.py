@@ -1,0 +1,121 @@
+"""What every method produces and every kernel and format consumes: w = (code - zero point) * scale."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+BITS = (4, 8)
+WHOLE_ROW = -1
+FALLBACK_GROUP_SIZES = (64, 32, 16, 8)
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    group_size: int
+    symmetric: bool
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or self.bits not in BITS:
+            raise ValueError(f"bits={self.bits!r} is not supported: use 4 or 8.")
+        size = self.group_size
+        if type(size) is not int or not (size in (WHOLE_ROW, 8, 16) or (size > 0 and size % 32 == 0)):
+            raise ValueError(
+                f"group_size={size!r} is not supported: use 8, 16, a multiple of 32, or -1 for one group a row."
+            )
+
+    def __str__(self) -> str:
+        groups = "one group a row" if self.group_size == WHOLE_ROW else f"groups of {self.group_size}"
+        return f"{self.bits} bits, {groups}, {'symmetric' if self.symmetric else 'asymmetric'}"
+
+    @property
+    def max_code(self) -> int:
+        return 2**self.bits - 1
+
+    @property
+    def middle_code(self) -> int:
+        """The zero point of a symmetric scheme."""
+        return 2 ** (self.bits - 1)
+
+    def fitted(self, inputs: int) -> "Scheme":
+        """This scheme, with a group size that divides `inputs`."""
+        sizes = (self.group_size, *FALLBACK_GROUP_SIZES, WHOLE_ROW)
+        return replace(self, group_size=next(size for size in sizes if inputs % size == 0))
+
+    def groups(self, inputs: int) -> int:
+        return 1 if self.group_size == WHOLE_ROW else inputs // self.group_size
+
+
+def word_count(values: int, bits: int) -> int:
+    return -(-values * bits // 32)
+
+
+def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 [rows, n] to int32 [rows, words]: each row one little-endian bit stream, with a tail of zeros."""
+    if tail := -codes.shape[1] % (32 // bits):
+        codes = F.pad(codes, (0, tail))
+    if bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return codes.reshape(-1).view(torch.int32).view(len(codes), -1)
+
+
+def unpack_bits(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    """The inverse of `pack_bits`, for rows of `count` values."""
+    codes = words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * 4)
+    if bits == 4:
+        codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(1)
+    return codes[:, :count]
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    scheme: Scheme
+    inputs: int
+    words: torch.Tensor  # int32 [outputs, words]: the codes, as `pack_bits` writes them
+    scales: torch.Tensor  # float [outputs, groups]
+    zero_points: torch.Tensor | None  # uint8 [outputs, groups]; None if symmetric
+
+    def __post_init__(self) -> None:
+        # Native code trusts these shapes.
+        if self.scheme.fitted(self.inputs) != self.scheme:
+            raise ValueError(f"group_size={self.scheme.group_size} does not divide {self.inputs} inputs")
+        if (self.zero_points is None) != self.scheme.symmetric:
+            raise ValueError("only an asymmetric weight has zero points, and it must")
+        groups = self.scheme.groups(self.inputs)
+        check_tensor("the codes", self.words, (self.outputs, word_count(self.inputs, self.scheme.bits)), torch.int32)
+        check_tensor("the scales", self.scales, (self.outputs, groups), *FLOAT_TYPES)
+        if self.zero_points is not None:
+            check_tensor("the zero points", self.zero_points, (self.outputs, groups), torch.uint8)
+
+    @classmethod
+    def from_codes(
+        cls, scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor | None
+    ) -> "QuantizedWeight":
+        zero_points = None if scheme.symmetric or zero_points is None else zero_points.to(torch.uint8)
+        return cls(scheme, codes.shape[1], pack_bits(codes.to(torch.uint8), scheme.bits), scales, zero_points)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.words)
+
+    def codes(self) -> torch.Tensor:
+        """uint8 [outputs, inputs]"""
+        return unpack_bits(self.words, self.scheme.bits, self.inputs)
+
+    def select(self, rows: slice | torch.Tensor) -> "QuantizedWeight":
+        zero_points = None if self.zero_points is None else self.zero_points[rows]
+        return replace(self, words=self.words[rows], scales=self.scales[rows], zero_points=zero_points)
+
+    def dequantize(self) -> torch.Tensor:
+        """float32 [outputs, inputs]"""
+        values = self.codes().float().unflatten(1, (self.scales.shape[1], -1))
+        values -= self.scheme.middle_code if self.zero_points is None else self.zero_points[..., None]
+        return values.mul_(self.scales[..., None]).flatten(1)
+
+
+def check_tensor(what: str, tensor: torch.Tensor, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+    if tuple(tensor.shape) != shape or tensor.dtype not in dtypes:
+        expected = " or ".join(map(str, dtypes))
+        raise ValueError(f"{what} are {tensor.dtype} {list(tensor.shape)}, but should be {expected} {list(shape)}")

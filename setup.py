@@ -1,0 +1,76 @@
+"""Builds csrc/ into one shared library with a C interface. It needs neither torch nor Python's headers."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, find_namespace_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError
+
+PACKAGE = "optimum.intel.neural_compressor"
+HOOK = "_optimum_inc_hook"
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-w"]
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def get_export_symbols(self, ext: Extension) -> list[str]:
+        return []
+
+    def build_extension(self, ext: Extension) -> None:
+        openmp = ["-fopenmp"] if self.has_openmp() else []
+
+        def compile_one(source: str) -> str:
+            return self.compiler.compile([source], self.build_temp, extra_postargs=FLAGS + openmp)[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, ext.sources))
+        target = self.get_ext_fullpath(ext.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=openmp, target_lang="c++")
+
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "openmp.cpp")
+            source.write_text("#include <omp.h>\n")
+            try:
+                self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
+            except CompileError:
+                return False
+        return True
+
+
+class BuildWithHook(build_py):
+    """Adds the .pth file that starts the import hook. setuptools has no setting for one."""
+
+    def run(self) -> None:
+        super().run()
+        folder = Path(self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib)
+        # Python reads .pth files in order of name, and this one needs that of an editable install first.
+        (folder / "optimum_inc.pth").write_text(f"import {HOOK}\n")
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    # Only folders that are ours: `optimum` and `optimum.intel` belong to other distributions.
+    packages=find_namespace_packages(include=[PACKAGE, f"{PACKAGE}.*", "optimum.commands.register"], exclude=["*__"]),
+    py_modules=[HOOK],
+    ext_modules=[
+        Extension(
+            f"{PACKAGE}.kernels.libinc",
+            sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
+            depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
+            optional=True,  # Without a compiler the package runs on PyTorch's ops, and says so.
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildWithHook, "bdist_wheel": AnyPythonWheel},
+)
