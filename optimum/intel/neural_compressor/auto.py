@@ -32,6 +32,10 @@ class SavedConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.description)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """Given a loaded model's config again, Transformers reads this as a dict."""
+        return self.description.get(key, default)
+
 
 class INCHfQuantizer(HfQuantizer):
     """Transformers' hooks around loading. It also stays on the model, to remember where the tokenizer is."""
@@ -50,6 +54,10 @@ class INCHfQuantizer(HfQuantizer):
         return None  # "auto" would plan for float weights.
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        # Only the files show which subfolder the model is in.
+        is_local = checkpoint_files and os.path.isdir(model.name_or_path)
+        source = os.path.abspath(os.path.dirname(checkpoint_files[0])) if is_local else model.name_or_path
+        self.find_tokenizer = partial(find_tokenizer, source)
         if isinstance(self.quantization_config, SavedConfig):
             self.reader = Reader(Manifest.from_dict(self.quantization_config.description[OUR_KEY]), checkpoint_files)
             self.reader.hide_weights(model)
@@ -57,12 +65,15 @@ class INCHfQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not isinstance(self.quantization_config, SavedConfig):
             del model.config.quantization_config
-            return quantize_in_place(model, self.quantization_config)
+            tokenizer = self.find_tokenizer() if self.quantization_config.tokenizer is None else None
+            return quantize_in_place(model, self.quantization_config, tokenizer)
         reader = vars(self).pop("reader")
+        try:
+            config = INCWeightQuantizationConfig(**reader.manifest.options)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The quantization_config of config.json is damaged: {error}") from error
         reader.load_weights(model)
-        is_local = os.path.isdir(model.name_or_path)
-        self.find_tokenizer = partial(find_tokenizer, reader.folder.absolute() if is_local else model.name_or_path)
-        _equip(model, self, INCWeightQuantizationConfig(**reader.manifest.options), reader.report)
+        _equip(model, self, config, reader.report)
         return model
 
 
@@ -108,11 +119,8 @@ def save_low_bit(
     if not isinstance(quantizer, INCHfQuantizer):
         raise ValueError("The model is not quantized by optimum-inc: call convert_to_quantized_model first.")
     refused = [name for name, value in kwargs.items() if value is not None]
-    if (
-        refused := refused
-        + ["push_to_hub"] * bool(push_to_hub)
-        + ["safe_serialization=False"] * (not safe_serialization)
-    ):
+    refused += ["push_to_hub"] * bool(push_to_hub) + ["safe_serialization=False"] * (not safe_serialization)
+    if refused:
         raise ValueError(f"Saving a quantized model does not support {', '.join(refused)}.")
     if is_main_process:
         tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer

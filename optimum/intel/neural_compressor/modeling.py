@@ -98,16 +98,20 @@ def saved_class(config: Any) -> Any:
     for architecture in config.architectures or ():
         if model_class := getattr(transformers, architecture, None):
             return model_class
-    raise ValueError(
-        f"The task of {config.name_or_path} can't be told from its config.json: give it, such as --task text-generation."
-    )
+    raise ValueError(f"The task of {config.name_or_path} is not in its config.json: give it with --task.")
 
 
 def _load_whole(name: str, model_class: Any, **kwargs: Any) -> Any:
+    allows_other_sizes = kwargs.pop("ignore_mismatched_sizes", False)
     try:
-        model, found = model_class.from_pretrained(name, output_loading_info=True, **kwargs)
+        model, found = model_class.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+        )
     except SafetensorError as error:
         raise ValueError(f"{name} is damaged: its weights can't be read ({error}).") from error
+    if found["mismatched_keys"] and not allows_other_sizes:
+        key, stored, expected = min(found["mismatched_keys"])
+        raise ValueError(f"{name} is damaged: {key} is {list(stored)}, but config.json makes it {list(expected)}.")
     if missing := sorted(found["missing_keys"]):
         raise ValueError(
             f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}: "

@@ -72,7 +72,7 @@ class INCQuantizer(OptimumQuantizer):
             config.batch_size = batch_size
         if self.seed != DEFAULT_SEED:
             config.seed = self.seed
-        check_output(save_directory)
+        check_output(save_directory, self._original_model.num_parameters() * config.recipe().scheme.bits // 8)
         self._quantized_model = quantize_in_place(
             _copy_sharing_matrices(self._original_model), config, dtype=torch.float32
         )

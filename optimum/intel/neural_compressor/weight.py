@@ -115,6 +115,11 @@ class QuantizedWeight:
         return values.mul_(self.scales[..., None]).flatten(1)
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    # The extremes show NaN and infinity, with no mask as large as the tensor.
+    return not (tensor.is_floating_point() and tensor.numel()) or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 def check_tensor(what: str, tensor: torch.Tensor, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
     if tuple(tensor.shape) != shape or tensor.dtype not in dtypes:
         expected = " or ".join(map(str, dtypes))

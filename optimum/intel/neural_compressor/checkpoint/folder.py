@@ -26,7 +26,7 @@ def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0) -> Path:
             raise ValueError(
                 f"{folder} is a mount point or the working folder, so it can't be replaced: give one inside it."
             )
-    nearest = next(parent for parent in target.parents if parent.exists())
+    nearest = _nearest_folder(target)
     try:
         os.rmdir(tempfile.mkdtemp(prefix=".optimum-inc-", dir=nearest))
     except OSError as error:
@@ -40,8 +40,7 @@ def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0) -> Path:
 def replacing(folder: str | os.PathLike[str], needed_bytes: int) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `folder` if all goes well. Files that the user added stay."""
     target = check_output(folder, needed_bytes)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=_nearest_folder(target)) as scratch:
         staged = Path(scratch, "new")
         staged.mkdir()
         yield staged
@@ -49,6 +48,7 @@ def replacing(folder: str | os.PathLike[str], needed_bytes: int) -> Iterator[Pat
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         if not check_output(folder).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
             staged.rename(target)
             return
         replaced = {*(_our_files(target) or ()), *os.listdir(staged)}
@@ -60,6 +60,10 @@ def replacing(folder: str | os.PathLike[str], needed_bytes: int) -> Iterator[Pat
             ignore=lambda at, _: replaced if Path(at) == target else (),
         )
         _swap(staged, target, Path(scratch, "old"))
+
+
+def _nearest_folder(target: Path) -> Path:
+    return next(parent for parent in target.parents if parent.exists())
 
 
 def _our_files(folder: Path) -> list[str] | None:

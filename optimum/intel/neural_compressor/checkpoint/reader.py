@@ -18,6 +18,7 @@ from transformers.core_model_loading import WeightRenaming
 from ..kernels.backends import pack
 from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
+from ..weight import is_finite
 from .manifest import FACTS_FILE, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
@@ -29,16 +30,19 @@ class Reader:
         self.folder = Path(files[0]).parent
         self.report = self._read_report()
         with ExitStack() as stack:
-            self._open(stack)  # So that a damaged file is named, before Transformers stumbles over it.
+            # Opened now, so that a damaged file is named before Transformers stumbles over it.
+            self.shapes = {key: file.get_slice(key).get_shape() for key, file in self._open(stack).items()}
 
     def hide_weights(self, model: Any) -> None:
         """Call while the model is still on the meta device."""
         self.names = self._match_names(model)
         hidden = {name for names in self.names.values() for name in names}
         self.on_meta = {stored_name: model.get_parameter(names[0]) for stored_name, names in self.names.items()}
+        self._check_shapes(model, hidden)
         for name in hidden:
             # Empty, but not on the meta device: Transformers takes the first parameter's device for the model's.
-            stand_in = torch.nn.Parameter(torch.empty(0, 0, device="cpu"))
+            # It keeps its rows, since a tied bias is cut to their number.
+            stand_in = torch.nn.Parameter(torch.empty(len(model.get_parameter(name)), 0, device="cpu"))
             stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
             setattr(*find_holder(model, name), stand_in)
         self.ties = dict(model.all_tied_weights_keys)
@@ -83,6 +87,8 @@ class Reader:
                     raise ValueError(f"the tensor {key} is missing")
                 return files[key].get_tensor(key)
 
+            if kind.scheme.symmetric and f"{key_prefix(stored_name, expert)}.weight_zero_point" in files:
+                raise ValueError("it has zero points, but config.json makes it symmetric")
             weight = from_tensors(read, kind.scheme, outputs, inputs)
             matrices.append(pack(weight, round_activations=kind.round_activations, is_table=kind.is_table))
         return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked)
@@ -107,6 +113,11 @@ class Reader:
             names += [name for name, source in ties if source in names and name not in names and name not in matched]
         return matched
 
+    def _check_shapes(self, model: Any, hidden: set[str]) -> None:
+        for name, parameter in model.named_parameters():
+            if name not in hidden and self.shapes.get(name, shape := list(parameter.shape)) != shape:
+                raise self._damaged(f"{name} is {self.shapes[name]}, but config.json makes it {shape}")
+
     def _check_complete(self, model: Any) -> None:
         """Transformers only warns of a missing tensor, and makes up its values."""
         # With another class than the saved one, a new head is what the user asked for.
@@ -118,6 +129,8 @@ class Reader:
                 raise self._damaged(f"the tensor {name} is missing")
             if not parameter.is_floating_point() and parameter.dim() == 2:
                 raise self._damaged(f"{name} is quantized, but config.json does not say how")
+            if not is_finite(parameter.detach()):
+                raise self._damaged(f"{name} holds NaN or infinity")
 
     def _open(self, stack: ExitStack) -> dict[str, Any]:
         """The open file of each tensor."""

@@ -17,7 +17,7 @@ def run(args: Namespace) -> None:
     if args.dataset is None and args.dataset_column is not None:
         raise ValueError("--dataset-column would have no effect without --dataset.")
     language_model_class(args.model)
-    check_reference(args.reference)
+    check_reference(args.reference, args.model)
     tokenizer = find_tokenizer(args.reference)
     model = load_language_model(args.model)
     length = within_context(args.seq_len, model)

@@ -11,12 +11,9 @@ from ..modeling import load_model, read_config, saved_class
 from ..text.tokenizer import context_length
 
 
-def is_language_model(model_class: type, config: Any) -> bool:
-    return (
-        issubclass(model_class, GenerationMixin)
-        and not config.is_encoder_decoder
-        and model_class.main_input_name == "input_ids"
-    )  # type: ignore[attr-defined]
+def is_language_model(model_class: Any, config: Any) -> bool:
+    reads_text = getattr(model_class, "main_input_name", None) == "input_ids"
+    return reads_text and issubclass(model_class, GenerationMixin) and not config.is_encoder_decoder
 
 
 def language_model_class(name: str) -> Any:
@@ -36,9 +33,12 @@ def load_language_model(name: str) -> Any:
     return load_model(name, language_model_class(name), dtype=torch.float32 if is_float else "auto")
 
 
-def check_reference(name: str) -> None:
-    check_float_config(read_config(name))
-    language_model_class(name)
+def check_reference(reference: str, name: str) -> None:
+    check_float_config(read_config(reference))
+    language_model_class(reference)
+    ours, theirs = (read_config(each).get_text_config().vocab_size for each in (name, reference))
+    if ours != theirs:
+        raise ValueError(f"{name} has {ours:,} tokens and {reference} has {theirs:,}: it is another model.")
 
 
 def within_context(length: int, *models: Any) -> int:

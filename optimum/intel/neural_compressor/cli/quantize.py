@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import psutil
+import torch
 
 from ..checkpoint.folder import check_output
 from ..configuration.weight_only import INCWeightQuantizationConfig
@@ -35,6 +36,8 @@ def run(args: Namespace) -> None:
     model_class = _model_class(args.task, model_config)
     writes_text = is_language_model(model_class, model_config)
     config = _config(args, can_calibrate=writes_text or args.dataset is not None)
+    with torch.device("meta"):
+        check_output(args.output, model_class(model_config).num_parameters() * config.bits // 8)
     config.tokenizer = find_tokenizer(args.model)
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
@@ -68,12 +71,12 @@ def _config(args: Namespace, can_calibrate: bool) -> INCWeightQuantizationConfig
             f"{flags} would have no effect: dynamic int8 does not calibrate. Add --bits 4 or --method gptq."
         )
     # At 8 bits, rounding to nearest leaves next to nothing for calibration to gain.
-    method = args.method or ("gptq" if given or (bits < 8 and can_calibrate) else "rtn")
+    best = "gptq" if given or (bits < 8 and can_calibrate) else "rtn"
     return INCWeightQuantizationConfig(
         bits=bits,
         sym=args.sym or bare,
         group_size=args.group_size,
-        quant_method=method,
+        quant_method=best if args.method is None else args.method,
         embedding_bits=args.embedding_bits,
         **given,
     )

@@ -86,11 +86,13 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         scheme = Scheme(self.bits, self.group_size, bool(self.sym))
         if self.use_layer_wise:
             raise ValueError("use_layer_wise=True is not supported: the float model is loaded whole.")
-        if self.embedding_bits not in (4, 8, FLOAT_BITS):
+        if type(self.embedding_bits) is not int or self.embedding_bits not in (4, 8, FLOAT_BITS):
             raise ValueError(f"embedding_bits={self.embedding_bits!r} is not supported: use 4, 8, or 16 for float.")
         skipped = self.modules_to_not_convert or ()
-        if isinstance(skipped, str) or not all(isinstance(name, str) for name in skipped):
+        if not isinstance(skipped, list | tuple) or not all(isinstance(name, str) for name in skipped):
             raise ValueError(f"modules_to_not_convert={skipped!r} must be a list of module names.")
+        if not (self.tokenizer is None or isinstance(self.tokenizer, str | os.PathLike) or callable(self.tokenizer)):
+            raise ValueError(f"tokenizer={self.tokenizer!r} must be a tokenizer, or its folder or Hub name.")
         embedding_scheme = None
         if self.embedding_bits != FLOAT_BITS:
             # At 8 bits, zero points gain nothing.
@@ -144,7 +146,13 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         """The constructor's arguments, less the tokenizer and dataset: a saved model reveals neither paths nor text."""
         names = inspect.signature(INCWeightQuantizationConfig.__init__).parameters
         values = {name: getattr(self, name) for name in names if name not in ("self", "tokenizer", "dataset")}
-        return values | {"quant_method": str(self.quant_method), "dataset_column": None}
+        # A program may have set these in any spelling.
+        return values | {
+            "quant_method": str(_method(self.quant_method)),
+            "scale_dtype": _dtype_name("scale_dtype", self.scale_dtype, [*FLOAT_NAMES]),
+            "compute_dtype": _dtype_name("compute_dtype", self.compute_dtype, ["int8", *FLOAT_NAMES]),
+            "dataset_column": None,
+        }
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, INCWeightQuantizationConfig) and self.to_dict() == other.to_dict()

@@ -1,5 +1,6 @@
 """From a float model to a quantized one, in place."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,10 +30,12 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
     sites = find_sites(model)
     _mark_excluded(sites, recipe)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
+    passed_over = _large_weights_of_other_kinds(model, sites, report.float_bytes)
     dtype = recipe.model_dtype or dtype
 
     with _undone_on_error(model):
         model.eval()
+        _give_own_config(model)
         run_experts_one_by_one(model)
         # All measuring is done in float32: 16-bit arithmetic is slow on most CPUs, and coarse.
         float_state = _Snapshot(model)
@@ -67,6 +70,7 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
         if dtype:
             _cast(model, dtype)
     report.layers = [records.get(site) or LayerRecord(site.name, note=site.why_float) for site in sites]
+    report.layers += passed_over
     if recipe.calibration and samples:
         report.calibration_tokens = sum(map(len, samples))
         report.wrote_own_text = recipe.calibration.dataset is None
@@ -126,6 +130,25 @@ def _mark_excluded(sites: list[Site], recipe: Recipe) -> None:
             site.why_float = "it is in modules_to_not_convert"
 
 
+def _large_weights_of_other_kinds(model: nn.Module, sites: list[Site], total_bytes: int) -> list[LayerRecord]:
+    """Reported, since they explain a model that shrinks less than its bits promise."""
+    known = {id(site.weight) for site in sites}
+    return [
+        LayerRecord(name.removesuffix(".weight"), note="it is no linear layer, embedding or stack of experts")
+        for name, weight in model.named_parameters()
+        if weight.dim() > 1 and id(weight) not in known and weight.nbytes > total_bytes / 1000
+    ]
+
+
+def _give_own_config(model: Any) -> None:
+    """Quantizing changes the config, which another model may share."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        if "config" in vars(module):
+            module.config = copies.get(id(module.config), module.config)
+
+
 def _cast(model: nn.Module, dtype: torch.dtype, keep: set[int] | frozenset[int] = frozenset()) -> None:
     """Makes new parameters, where `model.to` would change the ones that a snapshot or another model holds.
 
@@ -142,16 +165,19 @@ def _cast(model: nn.Module, dtype: torch.dtype, keep: set[int] | frozenset[int] 
 
 
 class _Snapshot:
-    """Which tensors each module holds. No values are copied."""
+    """Which tensors and config each module holds. No values are copied."""
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = [(m, type(m), dict(m._parameters), dict(m._buffers), m.training) for m in model.modules()]
+        self.configs = {module: module.config for module in model.modules() if "config" in vars(module)}
 
     def restore(self) -> None:
         for module, module_class, parameters, buffers, training in self.modules:
             module.__class__, module.training = module_class, training
             module._parameters.update(parameters)
             module._buffers.update(buffers)
+        for module, config in self.configs.items():
+            module.config = config
 
 
 @contextmanager

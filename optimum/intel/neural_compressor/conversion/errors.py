@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from ..nn.tensor import MatrixTensor
+from ..weight import is_finite
 from .sites import Site
 
 
@@ -28,12 +28,7 @@ def check_float_model(model: Any) -> None:
             raise ValueError(f"The model is already quantized ({name} is): start from the float model.")
         if not parameter.is_cpu:
             raise ValueError(f"{name} is on the device {parameter.device}: optimum-inc quantizes on the CPU only.")
-        # The extremes show NaN and infinity, with no mask as large as the weight.
-        if (
-            parameter.is_floating_point()
-            and parameter.numel()
-            and not torch.stack(parameter.aminmax()).isfinite().all()
-        ):
+        if not is_finite(parameter.detach()):
             raise ValueError(f"{name} holds NaN or infinity, so the model can't be quantized.")
 
 

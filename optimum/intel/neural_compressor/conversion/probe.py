@@ -17,7 +17,7 @@ def run(model: Any, ids: torch.Tensor) -> None:
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
-    if model.can_generate():
+    if model.can_generate() or getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
     model(**inputs)
 

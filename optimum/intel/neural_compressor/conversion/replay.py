@@ -5,6 +5,7 @@ exactly the mask, positions and shared state that the model would give it, whate
 blocks a batch holds little more than its hidden states.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
+from transformers import Cache
 
 from .probe import run
 from .sites import Site
@@ -73,5 +75,10 @@ def replay(
 
 def _repeat(calls: list[Any], indices: list[int]) -> None:
     for call in map(calls.__getitem__, indices):
-        # Some blocks add to their input in place.
-        call.block(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in call.args), **call.kwargs)
+        # Some blocks add to their input in place, and some models keep a cache even when told not to.
+        args = (arg.clone() if isinstance(arg, torch.Tensor) else _own_cache(arg) for arg in call.args)
+        call.block(*args, **{name: _own_cache(value) for name, value in call.kwargs.items()})
+
+
+def _own_cache(value: Any) -> Any:
+    return copy.deepcopy(value) if isinstance(value, Cache) else value

@@ -30,10 +30,6 @@ def measure_divergence(model: Any, reference: Any, windows: list[torch.Tensor]) 
     for window in tqdm(windows, desc="Comparing with float", unit="window", leave=False):
         first = min(len(window) // 2, len(window) - 2)
         ours, theirs = (_log_probabilities(each, window, first) for each in (model, reference))
-        if ours.shape != theirs.shape:
-            raise ValueError(
-                f"The model has {ours.shape[1]} tokens and the reference {theirs.shape[1]}: it is another model."
-            )
         following = window[first + 1 :, None]
         kl = (theirs.exp() * (theirs - ours)).where(theirs.isfinite(), 0)
         agree = ours.argmax(-1) == theirs.argmax(-1)

@@ -5,7 +5,7 @@ every architecture run its own code on our kernels, and keeps tied weights tied.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +43,9 @@ class MatrixTensor(Tensor):
         flags = {"_is_param": True} if isinstance(self, torch.nn.Parameter) else None
         return MatrixTensor, (self.matrices, self.dtype, self.transposed, self.stacked), flags
 
+    def __setstate__(self, flags: dict[str, Any]) -> None:
+        self.__dict__.update(flags)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "MatrixTensor":
         copy = self._like()
         copy.__dict__.update(self.__dict__)
@@ -71,11 +74,13 @@ class MatrixTensor(Tensor):
             with torch.inference_mode(args[0].is_inference()):  # A view must be of the same kind as its base.
                 return args[0]._like()
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError(
-                f"A quantized weight can't be changed in place ({func}): change the float model instead."
-            )
+            _refuse_change(str(func))
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.dequantize(str(func)), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _refuse_change(operation: str) -> NoReturn:
+    raise RuntimeError(f"A quantized weight can't be changed in place ({operation}): change the float model instead.")
 
 
 # A handler returns None for a use that has no kernel, which then runs on float values.
@@ -120,6 +125,12 @@ def _index(weight: Any, index: Any) -> Tensor | None:
     return MatrixTensor([weight.matrices[index]], weight.dtype, weight.transposed)
 
 
+def _assign(target: Any, *args: Any) -> None:
+    """It would otherwise change a temporary float copy, and be lost."""
+    if isinstance(target, MatrixTensor):
+        _refuse_change("assignment")
+
+
 def _transpose(weight: MatrixTensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
     last = weight.dim() - 1
     return weight._like(flip=True) if {dim0 % weight.dim(), dim1 % weight.dim()} == {last - 1, last} else None
@@ -152,6 +163,7 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     ),
     torch.addmm: _addmm,
     Tensor.__getitem__: _index,
+    Tensor.__setitem__: _assign,
     **dict.fromkeys((Tensor.T.__get__, Tensor.t, torch.t, Tensor.transpose, torch.transpose), _transpose),  # type: ignore[attr-defined]
     Tensor.mT.__get__: lambda weight: _transpose(weight, -2, -1),  # type: ignore[attr-defined]
     Tensor.to: _to,

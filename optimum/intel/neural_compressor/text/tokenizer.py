@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from huggingface_hub.utils import validate_repo_id
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
@@ -12,8 +13,11 @@ TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "voc
 
 def find_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool = False, **hub_options: Any) -> Any:
     """The tokenizer at a folder or Hub name, or None. Given no files, `AutoTokenizer` would make up an empty one."""
-    if not source or (os.path.isabs(source) and not os.path.isdir(source)):
-        return None
+    if not os.path.isdir(source):
+        try:
+            validate_repo_id(os.fspath(source))
+        except ValueError:  # The model was made in memory, or its folder is gone.
+            return None
     if not any(
         cached_file(
             source,

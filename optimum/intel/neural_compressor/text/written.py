@@ -6,6 +6,8 @@ import torch
 from tqdm.auto import tqdm
 from transformers import LogitsProcessor
 
+from .tokenizer import check_vocabulary
+
 BATCH = 32
 # The cache of a batch grows with this, and its memory with it.
 BATCH_TOKENS = 16384
@@ -59,6 +61,7 @@ def write_windows(model: Any, tokenizer: Any, count: int, length: int, seed: int
     else:
         texts = (OPENINGS[order[index % len(order)]] for index in range(count))
         openings = [_without_end(tokenizer(text)["input_ids"], tokenizer) for text in texts]
+        check_vocabulary([torch.tensor(opening) for opening in openings], model)
 
     batch = max(1, min(BATCH, BATCH_TOKENS // length))
     windows: list[torch.Tensor] = []
