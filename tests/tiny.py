@@ -4,6 +4,21 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+DECODERS = [
+    "llama",
+    "gpt2",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "opt",
+    "gpt_neox",
+    "falcon",
+    "bloom",
+    "mamba",
+]
+MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss", "llama4_text", "jetmoe"]
 VOCABULARY = 259
 # Each size under all the names that architectures give it. No layer is square, and 128 divides no width.
 SIZES = {

@@ -1,0 +1,193 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
+from tests.tiny import logits_of, relative_error, token_ids
+
+LAYER = "model.layers.1.mlp.up_proj"
+
+
+@pytest.fixture(params=[INCModelForCausalLM, AutoModelForCausalLM])
+def load(request):
+    return request.param.from_pretrained
+
+
+def change_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def change_json(path, change):
+    values = json.loads(path.read_text())
+    change(values)
+    path.write_text(json.dumps(values))
+
+
+@pytest.mark.parametrize("kept", [0, 4, 200, -1])
+def test_a_truncated_file_is_named(kept, folder, load):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"is damaged: model\.safetensors"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.norm.weight",
+        "model.embed_tokens.weight",
+        *(f"{LAYER}.weight_{part}" for part in ("packed", "scale", "zero_point", "shape")),
+    ],
+)
+def test_a_missing_tensor_is_named(name, folder, load):
+    change_tensors(folder, lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"is damaged.*{name} is missing"):
+        load(folder)
+
+
+def test_a_missing_shard_is_named(model, load, tmp_path):
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises((ValueError, OSError), match=shard.name):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", [f"{LAYER}.weight_scale", "model.norm.weight"])
+def test_a_value_that_is_no_number_is_refused(name, value, folder, load):
+    change_tensors(folder, lambda tensors: tensors[name].view(-1)[3].fill_(value))
+    with pytest.raises(ValueError, match=f"is damaged: {name.rpartition('.')[0]}.*NaN or infinity"):
+        load(folder)
+
+
+@pytest.mark.parametrize("part", ["packed", "scale", "zero_point"])
+@pytest.mark.parametrize("change", [lambda tensor: tensor[:-1], torch.Tensor.double], ids=["shape", "type"])
+def test_a_tensor_of_the_wrong_shape_or_type_is_refused(change, part, folder, load):
+    name = f"{LAYER}.weight_{part}"
+    change_tensors(folder, lambda tensors: tensors.update({name: change(tensors[name])}))
+    with pytest.raises(ValueError, match=f"is damaged: {LAYER}"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_hidden_layers": 1},
+        {"num_hidden_layers": 3},
+        {"hidden_size": 128},
+        {"intermediate_size": 128},
+        {"vocab_size": 300},
+        {"tie_word_embeddings": False},
+    ],
+    ids=str,
+)
+def test_a_config_that_disagrees_with_the_tensors_is_refused(changes, folder, load):
+    change_json(folder / "config.json", lambda config: config.update(changes))
+    with pytest.raises(ValueError, match="is damaged"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda ours: ours.pop("weights"),
+        lambda ours: ours.pop("format_version"),
+        lambda ours: ours["weights"].pop(0),
+        lambda ours: ours["weights"][1]["names"].pop(),
+        lambda ours: ours["weights"][1]["scheme"].update(bits=8),
+        lambda ours: ours["weights"][1]["scheme"].update(bits=3),
+        lambda ours: ours["weights"][1]["scheme"].update(group_size=32),
+        lambda ours: ours["weights"][1]["scheme"].update(symmetric=True),
+        lambda ours: ours["weights"][0].update(transposed=True),
+        lambda ours: ours["options"].update(colour="blue"),
+    ],
+)
+def test_a_wrong_description_of_the_weights_is_refused(change, folder, load):
+    change_json(folder / "config.json", lambda config: change(config["quantization_config"]["optimum_inc"]))
+    with pytest.raises(ValueError, match="is damaged"):
+        load(folder)
+
+
+def test_a_config_that_lost_its_quantization_is_refused(folder):
+    change_json(folder / "config.json", lambda config: config.pop("quantization_config"))
+    with pytest.raises(ValueError, match="is damaged"):
+        INCModelForCausalLM.from_pretrained(folder)
+
+
+def test_a_newer_format_asks_for_an_upgrade(folder, load):
+    change_json(folder / "inc_config.json", lambda facts: facts.update(format_version=99))
+    with pytest.raises(ValueError, match=r"inc_config\.json is of format version 99.*upgrade"):
+        load(folder)
+    change_json(folder / "config.json", lambda c: c["quantization_config"]["optimum_inc"].update(format_version=98))
+    with pytest.raises(ValueError, match=r"version 98.*upgrade"):
+        load(folder)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1}', '{"format_version": 1, "report": 3}'])
+def test_damaged_facts_are_refused(text, folder, load):
+    (folder / "inc_config.json").write_text(text)
+    with pytest.raises(ValueError, match="is damaged"):
+        load(folder)
+
+
+def test_a_folder_without_its_facts_still_loads_and_saves(model, folder, load, tmp_path):
+    (folder / "inc_config.json").unlink()
+    load(folder).save_pretrained(tmp_path / "again")
+    assert torch.equal(logits_of(load(tmp_path / "again")), logits_of(model))
+
+
+def test_loading_makes_no_float_copy_of_a_weight(quantized, load, tmp_path):
+    sizes = [0]
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if type(result) is torch.Tensor and result.is_cpu and result.is_floating_point():
+                sizes.append(result.numel())
+            return result
+
+    quantized().save_pretrained(tmp_path)
+    with Watch():
+        load(tmp_path)
+    assert 0 < max(sizes) < 32 * 64
+
+
+def test_the_config_and_report_come_back(model, folder, load):
+    loaded = load(folder)
+    assert loaded.quantization_config == model.quantization_config
+    assert loaded.quantization_report == model.quantization_report
+    assert not loaded.training
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"device_map": "auto"}, {"device_map": "cpu"}], ids=str)
+def test_the_usual_loading_options_work(options, model, folder, load):
+    logits = logits_of(load(folder, **options))
+    assert logits.dtype == options.get("dtype", torch.float32)
+    assert relative_error(logits, logits_of(model)) < 0.05
+
+
+def test_a_subfolder_loads_and_keeps_its_tokenizer(folder, load, tmp_path):
+    load(folder.parent, subfolder=folder.name).save_pretrained(tmp_path / "again")
+    assert (tmp_path / "again" / "tokenizer.json").exists()
+
+
+def test_another_device_is_refused(folder, load):
+    with pytest.raises(ValueError, match="CPU only"):
+        load(folder, device_map="cuda")
+
+
+def test_the_body_loads_alone_or_under_a_new_head(model, folder):
+    ids = token_ids()
+    classifier = AutoModelForSequenceClassification.from_pretrained(folder)
+    for body in (AutoModel.from_pretrained(folder), classifier.model):
+        assert torch.equal(body(ids).last_hidden_state, model.model(ids).last_hidden_state)
+    assert not isinstance(classifier.score.weight, MatrixTensor)
+    assert logits_of(classifier).isfinite().all()

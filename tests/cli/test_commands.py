@@ -1,0 +1,91 @@
+"""generate, evaluate, benchmark and env."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForMaskedLM
+
+from optimum.intel.neural_compressor import INCModelForCausalLM, __version__
+from tests.tiny import tiny_model, tiny_tokenizer
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_generate_streams_what_the_model_answers(has_template, inc, int4_folder):
+    shutil.copytree(int4_folder, "model")
+    if not has_template:
+        os.remove("model/chat_template.jinja")
+    result = inc("generate", "-m", "model", "--prompt", "Hello", "--max-new-tokens", 5)
+    tokenizer = tiny_tokenizer()
+    ids = tokenizer("[user]Hello" if has_template else "Hello", return_tensors="pt").input_ids
+    answer = INCModelForCausalLM.from_pretrained("model").generate(ids, max_new_tokens=5)[0, ids.shape[1] :]
+    assert result.out == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
+    assert f"Prompt: {ids.shape[1]} tokens" in result.err and "Answer: 5 tokens" in result.err
+
+
+def test_generate_stops_at_the_end_of_the_context(inc, int4_folder):
+    assert "end of the model's context" in inc("generate", "-m", int4_folder, "--prompt", "a" * 120).err
+    assert "holds only 128" in inc("generate", "-m", int4_folder, "--prompt", "a" * 200).error
+
+
+def test_generate_refuses_to_do_nothing(inc, int4_folder):
+    assert "--prompt is empty" in inc("generate", "-m", int4_folder, "--prompt", " ").error
+    assert "--max-new-tokens 0" in inc("generate", "-m", int4_folder, "--prompt", "a", "--max-new-tokens", 0).error
+
+
+def test_evaluate_finds_error_only_in_the_quantized_model(inc, int4_folder, float_folder):
+    flags = ("--reference", float_folder, "--num-samples", 2, "--seq-len", 32, "--json")
+    same, other = (json.loads(inc("evaluate", "-m", model, *flags).out) for model in (float_folder, int4_folder))
+    assert same["kl"] == 0 and same["top1_agreement"] == 1
+    assert 0 < other["kl"] < 0.2 and other["reference_perplexity"] == same["perplexity"]
+
+
+def test_evaluate_reads_a_file(inc, int4_folder, float_folder):
+    Path("notes.txt").write_text("The river rose. " * 10)
+    result = inc("evaluate", "-m", int4_folder, "--reference", float_folder, "--dataset", "notes.txt")
+    assert result.out.startswith("On notes.txt: KL ")
+
+
+def test_evaluate_refuses_a_reference_that_is_quantized_or_another_model(inc, int4_folder):
+    assert "already quantized" in inc("evaluate", "-m", int4_folder, "--reference", int4_folder).error
+    for vocabulary in (100, 1000):
+        tiny_model("llama", vocab_size=vocabulary).save_pretrained("other")
+        assert "another model" in inc("evaluate", "-m", int4_folder, "--reference", "other", "--seq-len", 8).error
+
+
+def test_benchmark_measures_both_models(inc, int4_folder, float_folder):
+    result = json.loads(inc("benchmark", "-m", int4_folder, "--reference", float_folder, "--json").out)
+    assert result["prompt_tokens"] + result["new_tokens"] == 128
+    for role in ("model", "reference"):
+        assert result[role].pop("peak_memory_mb") >= 0
+        assert len(result[role]) == 3 and min(result[role].values()) > 0
+
+
+def test_benchmark_prints_a_table(inc, int4_folder):
+    assert "Decode, tokens a second" in inc("benchmark", "-m", int4_folder).out
+
+
+def test_env_names_versions_and_the_kernel(inc):
+    facts = dict(line.split(": ", 1) for line in inc("env").out.splitlines())
+    assert facts["optimum-inc"] == __version__ and facts["torch"] == torch.__version__ and facts["kernel"]
+
+
+@pytest.mark.parametrize("command", ["generate", "evaluate", "benchmark"])
+def test_a_damaged_folder_or_an_encoder_gives_one_line(command, inc, int4_folder, float_folder):
+    flags = ("--prompt", "a") if command == "generate" else ("--reference", float_folder)
+    shutil.copytree(int4_folder, "cut")
+    os.truncate("cut/model.safetensors", 5000)
+    assert "cut is damaged" in inc(command, "-m", "cut", *flags).error
+    tiny_model("bert", AutoModelForMaskedLM).save_pretrained("bert")
+    assert "causal language model" in inc(command, "-m", "bert", *flags).error
+
+
+def test_an_unexpected_error_is_one_line_unless_debugging(inc, monkeypatch):
+    monkeypatch.setattr("optimum.intel.neural_compressor.cli.env.run", lambda args: 1 / 0)
+    assert inc("env").code.startswith("error: ZeroDivisionError")
+    monkeypatch.setenv("OPTIMUM_INC_DEBUG", "1")
+    with pytest.raises(ZeroDivisionError):
+        inc("env")

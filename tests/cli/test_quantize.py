@@ -1,0 +1,194 @@
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor.conversion import convert
+from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
+from optimum.intel.neural_compressor.weight import Scheme
+from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer
+
+QUICK = ("--num-samples", 2, "--seq-len", 16)
+
+
+@pytest.fixture
+def refused(inc, float_folder, monkeypatch):
+    """Gives the error of a run that must stop before any layer is worked on, and write nothing."""
+
+    def run(*flags, model=float_folder, output="out"):
+        monkeypatch.setattr(convert, "probe", lambda *_: pytest.fail("The work began."))
+        before = sorted(Path().rglob("*"))
+        result = inc("quantize", "-m", model, "-o", output, *flags)
+        assert sorted(Path().rglob("*")) == before and not result.out
+        return result.error
+
+    return run
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    tiny_model("bert", AutoModelForSequenceClassification).save_pretrained(tmp_path / "bert")
+    tiny_tokenizer().save_pretrained(tmp_path / "bert")
+    return tmp_path / "bert"
+
+
+def matrix_of(folder):
+    return INCModelForCausalLM.from_pretrained(folder).model.layers[0].mlp.up_proj.weight.matrices[0]
+
+
+def test_the_bare_command_is_dynamic_int8(inc, float_folder):
+    assert not inc("quantize", "-m", float_folder, "-o", "out").code
+    assert matrix_of("out").scheme == Scheme(8, -1, symmetric=True) and matrix_of("out").round_activations
+    logits = [logits_of(INCModelForCausalLM.from_pretrained(folder)) for folder in ("out", float_folder)]
+    assert 0 < relative_error(*logits) < 0.05
+
+
+def test_four_bits_ends_with_sizes_the_error_and_a_line_that_runs(inc, float_folder):
+    result = inc("quantize", "-m", float_folder, "-o", "my model", "--bits", 4)
+    assert not result.code
+    for fact in ("by gptq", "128 does not divide 64", "that the model wrote", "times smaller", "KL "):
+        assert fact in result.out
+    assert "Quantizing" in result.err and "Writing text" in result.err
+    assert not inc(*shlex.split(result.out.partition("Run it: optimum-cli inc")[2]), "--max-new-tokens", 2).code
+
+
+def test_the_flags_reach_the_saved_model(inc, float_folder):
+    flags = ("--method", "RTN", "--group-size", 16, "--sym", "--embedding-bits", 16, "--task", "text-generation")
+    assert not inc("quantize", "-m", float_folder, "-o", "out", *flags).code
+    assert matrix_of("out").scheme == Scheme(4, 16, symmetric=True)
+    assert not isinstance(INCModelForCausalLM.from_pretrained("out").lm_head.weight, MatrixTensor)
+
+
+def test_a_column_of_a_table_calibrates(inc, float_folder):
+    Path("data.csv").write_text("a,b\n" + "one two three four,five six seven\n" * 9)
+    flags = ("--bits", 4, "--dataset", "data.csv", "--dataset-column", "b", *QUICK)
+    assert "32 tokens of the dataset" in inc("quantize", "-m", float_folder, "-o", "out", *flags).out
+
+
+@pytest.mark.parametrize("flags", [(), ("--task", "text-classification"), ("--bits", 4)], ids=str)
+def test_an_encoder_keeps_its_head(flags, inc, encoder):
+    assert "BertForSequenceClassification.from_pretrained" in inc("quantize", "-m", encoder, "-o", "out", *flags).out
+    ours, theirs = map(AutoModelForSequenceClassification.from_pretrained, ("out", encoder))
+    assert isinstance(ours.classifier.weight, MatrixTensor)
+    assert relative_error(logits_of(ours), logits_of(theirs)) < 0.2
+
+
+def test_a_task_may_drop_the_head(inc, encoder):
+    assert not inc("quantize", "-m", encoder, "-o", "out", "--task", "feature-extraction").code
+    assert AutoModel.from_pretrained("out").config.architectures == ["BertModel"]
+
+
+def test_a_task_whose_head_was_never_trained_is_refused(refused, encoder):
+    assert "another task" in refused("--task", "question-answering", model=encoder)
+
+
+def test_an_encoder_needs_a_dataset_for_gptq(refused, encoder):
+    assert "give a dataset" in refused("--method", "gptq", model=encoder)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--bits", 3), "bits=3"),
+        (("--bits", 0), "bits=0"),
+        (("--group-size", 48), "group_size=48"),
+        (("--group-size", 0), "group_size=0"),
+        (("--embedding-bits", 5), "embedding_bits=5"),
+        (("--method", "magic"), "'magic'"),
+        (("--method", ""), "''"),
+        (("--bits", 4, "--num-samples", 0), "num_samples=0"),
+        (("--bits", 4, "--seq-len", 1), "seq_len=1"),
+        (("--method", "rtn", "--seq-len", 8), "seq_len would have no effect"),
+        (("--num-samples", 8), "--num-samples would have no effect"),
+        (("--bits", 4, "--dataset-column", "a"), "without a dataset"),
+        (("--task", "juggling"), "--task juggling"),
+        (("--task", "image-classification"), "--task image-classification"),
+        (("--device", "cuda"), "--device='cuda'"),
+        (("--layer-wise",), "--layer-wise"),
+        (("--max-size", "1GB"), "--max-size"),
+    ],
+)
+def test_an_impossible_flag_is_named(flags, words, refused):
+    assert words in refused(*flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("empty.txt", b"", "no text"),
+        ("blank.txt", b" \n\n", "no text"),
+        ("binary.txt", bytes(range(256)), ""),
+        ("broken.jsonl", b'{"text": ', ""),
+        ("broken.parquet", b"PAR1", ""),
+        ("table.csv", b"a,b\none two three,four five six\n", "column"),
+        ("absent.txt", None, "no such file"),
+    ],
+)
+def test_bad_calibration_data_is_named(name, content, words, refused):
+    if content is not None:
+        Path(name).write_bytes(content)
+    error = refused("--bits", 4, "--dataset", name)
+    assert name in error and words in error
+
+
+def test_an_unknown_model_is_named(refused, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "nobody/nothing is not a folder" in refused(model="nobody/nothing")
+    assert "./no/such/folder" in refused(model="./no/such/folder")
+    os.mkdir("empty")
+    assert "no config.json" in refused(model="empty")
+
+
+def test_a_quantized_model_is_refused(refused, int4_folder):
+    assert "already quantized" in refused(model=int4_folder)
+
+
+def test_a_weight_with_nan_is_named(refused):
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    model.save_pretrained("nan")
+    assert "model.layers.1.mlp.up_proj.weight holds NaN" in refused("--bits", 4, model="nan")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_damaged_float_model_is_refused(name, refused, float_folder):
+    shutil.copytree(float_folder, "cut")
+    os.truncate(Path("cut", name), 200)
+    assert "cut" in refused(model="cut")
+
+
+def test_a_float_model_whose_config_disagrees_is_refused(refused, float_folder):
+    shutil.copytree(float_folder, "odd")
+    tiny_model("llama", tie_word_embeddings=True, intermediate_size=32).config.save_pretrained("odd")
+    assert "odd is damaged" in refused("--task", "text-generation", model="odd")
+
+
+def test_an_output_that_cannot_be_written_is_refused(refused, float_folder):
+    Path("file").touch()
+    assert "is a file" in refused(output="file")
+    assert "can't be written" in refused(output="file/out")
+    assert "did not save" in refused(output=float_folder)
+
+
+def test_a_disk_too_small_for_the_output_is_refused(refused, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "MB free" in refused("--bits", 4)
+
+
+def test_ctrl_c_leaves_the_earlier_output_and_nothing_else(inc, float_folder, int4_folder, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    shutil.copytree(int4_folder, "out")
+    monkeypatch.setattr("optimum.intel.neural_compressor.conversion.calibration.gptq", interrupt)
+    result = inc("quantize", "-m", float_folder, "-o", "out", "--bits", 4, *QUICK)
+    assert result.code == 130 and result.err.endswith("\nInterrupted.\n")
+    assert os.listdir() == ["out"]
+    assert Path("out/model.safetensors").read_bytes() == (int4_folder / "model.safetensors").read_bytes()

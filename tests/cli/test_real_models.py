@@ -1,0 +1,44 @@
+"""These download GPT-2 and SmolLM2-135M."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
+from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
+from optimum.intel.neural_compressor.text.tokenizer import require_tokenizer
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "The river rises in the hills north of the town, and flows south for forty miles before it reaches the sea. "
+    "In the spring the snow melts, and the water often floods the fields on both of its banks. "
+    "For that reason most of the houses were built on higher ground, near the old church."
+)
+
+
+def test_gpt2_stays_close_to_float_at_8_bits(tmp_path, notices):
+    config = INCWeightQuantizationConfig(bits=8, group_size=128)
+    model = INCModelForCausalLM.from_pretrained(GPT2, quantization_config=config)
+    model.save_pretrained(tmp_path)
+    loaded = INCModelForCausalLM.from_pretrained(tmp_path)
+    ids = require_tokenizer(tmp_path)(TEXT, return_tensors="pt").input_ids
+    assert torch.equal(loaded(ids).logits, model(ids).logits)
+    assert measure_divergence(loaded, INCModelForCausalLM.from_pretrained(GPT2), list(ids)).kl < 0.05
+    assert (tmp_path / "model.safetensors").stat().st_size < 135e6
+    assert not notices()
+
+
+def test_smollm2_answers_a_question_at_4_bits(inc, monkeypatch):
+    monkeypatch.setattr("optimum.intel.neural_compressor.cli.quantize.CHECK_LENGTH", 8)
+    result = inc("quantize", "-m", SMOL, "-o", "smol", "--method", "rtn", "--group-size", 32)
+    assert "4 bits, groups of 32" in result.out
+    assert (
+        "Paris"
+        in inc("generate", "-m", "smol", "--prompt", "What is the capital of France?", "--max-new-tokens", 16).out
+    )
+    Path("text.txt").write_text(TEXT)
+    assert (
+        json.loads(inc("evaluate", "-m", "smol", "--reference", SMOL, "--dataset", "text.txt", "--json").out)["kl"]
+        < 0.4
+    )

@@ -1,0 +1,59 @@
+import pytest
+
+from optimum.intel.neural_compressor import GPTQConfig, INCModelForCausalLM, RtnConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
+from optimum.intel.neural_compressor.weight import Scheme
+from tests.tiny import tiny_model
+
+
+@pytest.mark.parametrize("config_class", [RtnConfig, GPTQConfig])
+def test_the_old_defaults_hold(config_class):
+    recipe = config_class().recipe()
+    assert (recipe.scheme, recipe.embedding_scheme, recipe.search) == (Scheme(4, 32, True), None, False)
+
+
+@pytest.mark.parametrize("quant_lm_head", [False, True])
+def test_quant_lm_head_decides_for_head_and_embedding(quant_lm_head, tmp_path):
+    convert_to_quantized_model(tiny_model("llama"), RtnConfig(quant_lm_head=quant_lm_head)).save_pretrained(tmp_path)
+    model = INCModelForCausalLM.from_pretrained(tmp_path)
+    for layer in (model.lm_head, model.model.embed_tokens):
+        assert isinstance(layer.weight, MatrixTensor) == quant_lm_head
+
+
+def test_the_old_list_of_head_names_suits_any_model(tmp_path):
+    config = RtnConfig(modules_to_not_convert=["lm_head", "transformer.output_layer", "embed_out"])
+    convert_to_quantized_model(tiny_model("llama"), config).save_pretrained(tmp_path)
+    assert not isinstance(INCModelForCausalLM.from_pretrained(tmp_path).lm_head.weight, MatrixTensor)
+
+
+def test_old_spellings_are_read_and_written():
+    config = GPTQConfig(n_samples=5, blocksize=16, desc_act=True, weight_dtype="int4_clip")
+    config.n_samples += 1
+    calibration = config.recipe().calibration
+    assert (calibration.samples, calibration.gptq.block_size, calibration.gptq.static_groups) == (6, 16, True)
+
+
+def test_a_model_writes_less_text_than_a_dataset_gives():
+    assert (GPTQConfig(dataset="a.txt").n_samples, GPTQConfig(dataset="a.txt").seq_len) == (128, 2048)
+    assert (GPTQConfig().n_samples, GPTQConfig().seq_len) == (32, 512)
+
+
+@pytest.mark.parametrize("config_class", [RtnConfig, GPTQConfig])
+def test_an_old_config_survives_a_dict(config_class):
+    config = config_class(bits=8, quant_lm_head=True)
+    assert config_class.from_dict(config.to_dict()) == config
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_dtype": "nf4"},
+        {"device": "xpu"},
+        {"quant_method": "gptq"},
+        {"quant_lm_head": True, "embedding_bits": 16},
+    ],
+    ids=str,
+)
+def test_what_an_old_config_cannot_do_is_refused_by_name(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        RtnConfig(**options)

@@ -1,0 +1,35 @@
+import logging
+
+import pytest
+
+from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor.notices import logger, say_once
+from tests.tiny import tiny_model, tiny_tokenizer
+
+
+@pytest.fixture
+def notices(caplog):
+    """A function that gives what has been said about slow paths since the test began."""
+    say_once.cache_clear()
+    caplog.set_level(logging.WARNING, logger.name)
+    return lambda: [record.getMessage() for record in caplog.records if record.name == logger.name]
+
+
+@pytest.fixture(scope="session")
+def float_folder(tmp_path_factory):
+    """A tiny Llama with a tied head, and its tokenizer. Tests share it, so copy it before changing it."""
+    folder = tmp_path_factory.mktemp("float")
+    tiny_model("llama", tie_word_embeddings=True).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def quantized():
+    """Makes a tiny model, and quantizes it with the given options."""
+
+    def make(model_type="llama", overrides=None, **options):
+        model = tiny_model(model_type, **overrides or {})
+        return convert_to_quantized_model(model, INCWeightQuantizationConfig(**options))
+
+    return make
