@@ -24,7 +24,7 @@ class _Finder:
         others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not cls)
         spec = next(filter(None, others), None)
         if spec:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
 

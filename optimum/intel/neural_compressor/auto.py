@@ -67,7 +67,7 @@ class INCHfQuantizer(HfQuantizer):
             del model.config.quantization_config
             tokenizer = self.find_tokenizer() if self.quantization_config.tokenizer is None else None
             return quantize_in_place(model, self.quantization_config, tokenizer)
-        reader = vars(self).pop("reader")
+        reader = self.__dict__.pop("reader")
         try:
             config = INCWeightQuantizationConfig(**reader.manifest.options)
         except (TypeError, ValueError) as error:

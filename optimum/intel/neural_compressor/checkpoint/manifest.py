@@ -37,7 +37,7 @@ class Manifest:
     def from_dict(cls, values: Any) -> "Manifest":
         check_version(values, "config.json")
         try:
-            weights = {}
+            weights: dict[str, Kind] = {}
             for entry in values["weights"]:
                 flags = (bool(entry[name]) for name in ("transposed", "is_table", "round_activations"))
                 weights |= dict.fromkeys(map(str, entry["names"]), Kind(Scheme(**entry["scheme"]), *flags))
@@ -52,7 +52,8 @@ def check_version(values: Any, file_name: str) -> None:
         raise ValueError(f"{file_name} is damaged: it has no valid format_version.")
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"{file_name} is of format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade optimum-inc."
+            f"{file_name} is of format version {version}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade optimum-inc."
         )
 
 
@@ -61,7 +62,7 @@ def key_prefix(parameter_name: str, expert: int | None) -> str:
 
 
 def describe(manifest: Manifest, targets: dict[Scheme, list[str]], stock_obstacle: str | None) -> dict[str, Any]:
-    """`targets` are module names. `stock_obstacle` says why Transformers alone would misread the folder, if it would."""
+    """`targets` are module names. `stock_obstacle` is what Transformers alone would misread, if anything."""
     groups = {}
     for index, (scheme, names) in enumerate(targets.items()):
         whole_row = scheme.group_size == WHOLE_ROW

@@ -134,7 +134,7 @@ class Reader:
 
     def _open(self, stack: ExitStack) -> dict[str, Any]:
         """The open file of each tensor."""
-        files = {}
+        files: dict[str, Any] = {}
         for path in map(Path, self.files):
             try:
                 file = stack.enter_context(safe_open(path, framework="pt", backend="pread"))

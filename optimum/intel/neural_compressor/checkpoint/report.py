@@ -1,7 +1,7 @@
 """What was done to each layer, and why."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 
@@ -38,4 +38,4 @@ class Report:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
-        return cls(**values | {"layers": [LayerRecord(**layer) for layer in values["layers"]]})
+        return replace(cls(**values), layers=[LayerRecord(**layer) for layer in values["layers"]])

@@ -44,20 +44,17 @@ def run(args: Namespace) -> None:
 
     model = load_model(args.model, model_class, quantization_config=config)
     model.save_pretrained(args.output)
-    report, size = model.quantization_report, weight_bytes(args.output)
-    print(report)
-    print(
-        f"Size: {report.float_bytes / 1e6:,.1f} MB to {size / 1e6:,.1f} MB, {report.float_bytes / size:.1f} times smaller."
-    )
+    before, after = model.quantization_report.float_bytes / 1e6, weight_bytes(args.output) / 1e6
+    print(model.quantization_report)
+    print(f"Size: {before:,.1f} MB to {after:,.1f} MB, {before / after:.1f} times smaller.")
     print(f"Saved to {args.output} after {time.monotonic() - start:.0f} s.", flush=True)
     if writes_text:
         print(_error_against_float(model, args.model, config.tokenizer))
         print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)} --prompt "Why is the sky blue?"')
     else:
         print("Error against float is measured for causal language models only.")
-        print(
-            f"Load it: import optimum.intel.neural_compressor, then {type(model).__name__}.from_pretrained({args.output!r})"
-        )
+        call = f"{type(model).__name__}.from_pretrained({args.output!r})"
+        print(f"Load it: import optimum.intel.neural_compressor, then {call}")
 
 
 def _config(args: Namespace, can_calibrate: bool) -> INCWeightQuantizationConfig:

@@ -77,7 +77,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         self.static_groups, self.true_sequential = static_groups, true_sequential
         self.use_mse_search = self.quant_method == Method.GPTQ if use_mse_search is None else use_mse_search
         if self.quant_method == Method.GPTQ:
-            vars(self).update({name: value for name, value in GPTQ_DEFAULTS.items() if getattr(self, name) is None})
+            self.__dict__.update({name: value for name, value in GPTQ_DEFAULTS.items() if getattr(self, name) is None})
         self.recipe()
 
     def recipe(self) -> Recipe:

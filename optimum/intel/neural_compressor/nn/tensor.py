@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 
 class MatrixTensor(Tensor):
-    """[outputs, inputs], or [inputs, outputs] if `transposed`; with one matrix for each expert in front if `stacked`."""
+    """[outputs, inputs], or [inputs, outputs] if `transposed`; with an axis of experts in front if `stacked`."""
 
     matrices: tuple[Matrix, ...]
     transposed: bool
@@ -36,7 +36,7 @@ class MatrixTensor(Tensor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"MatrixTensor(shape={list(self.shape)}, {getattr(self.matrices[0], 'scheme', 'float')})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
