@@ -55,8 +55,9 @@ class Reader:
         self.hook = model.register_state_dict_post_hook(forget)
         ours = [r"\.weight_(packed|scale|zero_point|shape)$", r"\.\d+\.weight$"]
         ours += [f"^{re.escape(name)}$" for name in {*hidden, *self.names}]
-        ignored = model._keys_to_ignore_on_load_unexpected or set()
-        model._keys_to_ignore_on_load_unexpected = type(ignored)([*ignored, *ours])
+        ignored = model._keys_to_ignore_on_load_unexpected  # A set, or in Transformers 5.5 a list or None.
+        kind = set if isinstance(ignored, set) else list
+        model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *ours])
 
     def load_weights(self, model: Any) -> None:
         self.hook.remove()
