@@ -58,6 +58,12 @@ INC_INLINE float read_float(const void* values, FloatType type, int64_t index) {
   return type == kBFloat16 ? from_bfloat16(read<uint16_t>(at)) : from_float16(read<uint16_t>(at));
 }
 
+// A model's own parameter, read where it lies. Null `data` means that there is none.
+struct Vector {
+  const uint8_t* data;
+  FloatType type;
+};
+
 INC_INLINE void write_float(void* values, FloatType type, int64_t index, float value) {
   uint8_t* at = static_cast<uint8_t*>(values) + index * size_of(type);
   if (type == kFloat32) return write(at, value);

@@ -5,14 +5,17 @@
 
 namespace inc {
 
+struct DecoderKernels;
+
 struct Kernels {
   void (*widen)(const void* from, FloatType type, int64_t count, float* to);
   void (*narrow)(const float* from, int64_t count, FloatType type, void* to);
-  // Rounds `x.width` values into one row of `x`.
-  void (*round)(const float* values, const Activations& x, int64_t row);
+  // Rounds `count` values, whole blocks, into one row of `x` from input `first` on.
+  void (*round)(const float* values, const Activations& x, int64_t row, int64_t first, int64_t count);
   // Both overwrite sums [x.rows, kPanel] with the product of `x` and one panel.
   void (*multiply_rounded)(const Weight& weight, int64_t panel, const Activations& x, float* sums);
   void (*multiply_floats)(const Weight& weight, int64_t panel, const Activations& x, float* sums);
+  const DecoderKernels* decoder;  // Null for the scalar reference: there, the model's own code is the reference.
 };
 
 extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni;

@@ -83,6 +83,12 @@ struct Activations {
   int8_t* codes;
   Block* blocks;
 
+  // Room for `count` rows that are tiled by themselves.
+  Activations part(int64_t first, int64_t count) const {
+    if (floats) return {count, width, block, floats + first * width, nullptr, nullptr};
+    return {count, width, block, nullptr, codes + first * width, blocks + first * (width / block)};
+  }
+
   RoundedRow row(int64_t index) const {
     const int64_t place = index % kTileRows, first = index - place;
     return {codes + first * width + place * 8, blocks + first * (width / block) + place,

@@ -1,62 +1,50 @@
 // y = x W^T + bias, on all threads.
 #include "linear.h"
 
-#include "team.h"
-
 namespace inc {
-namespace {
 
 // Below this many multiplications, waking a second thread costs more than it gives.
 constexpr int64_t kSmallestThreadedWork = 1 << 17;
 
-void linear(const Weight& weight, const float* bias, const uint8_t* x, uint8_t* y, int64_t rows, FloatType type,
-            bool rounded, int threads) {
-  const Kernels& kernels = active_kernels();
-  if (rows * weight.inputs * weight.outputs < kSmallestThreadedWork) threads = 1;
-  thread_local Stage stage;
-  thread_local Scratch<float> row_scratch;
-  const Activations room = stage.reserve(weight, rounded, std::min<int64_t>(rows, kMaxRows));
-  float* const widened = row_scratch.reserve(threads * room.width);
+void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, bool rounded, const Stage& stage,
+                  float* values, const void* x, void* y, int64_t rows, FloatType type) {
+  alignas(64) float sums[kMaxRows * kPanel];
+  const Weight& weight = linear.weight;
   const int64_t size = size_of(type);
-
-  const auto stage_tile = [&](const Activations& staged, int64_t first, int64_t tile, float* values) {
-    std::fill(values + weight.inputs, values + staged.width, 0.f);
-    for (int64_t row = tile * kTileRows; row < std::min(staged.rows, (tile + 1) * kTileRows); ++row) {
-      kernels.widen(x + (first + row) * weight.inputs * size, type, weight.inputs, values);
-      stage_row(kernels, values, staged, row);
-    }
-  };
-  // One tile is staged sooner than the threads could meet over it.
-  const bool one_tile = rows <= kTileRows;
-  if (one_tile) stage_tile(room, 0, 0, widened);
-
-  run_team(threads, [&](Member& member) {
-    alignas(64) float sums[kMaxRows * kPanel];
-    Activations staged = room;
-    for (int64_t first = 0; first < rows; first += staged.rows) {
-      staged.rows = rows_in_pass(rows - first);
-      if (!one_tile) {
-        member.share(ceil_div(staged.rows, kTileRows),
-                     [&](int64_t tile) { stage_tile(staged, first, tile, widened + member.index * room.width); });
+  for (int64_t first = 0; first < rows;) {
+    const Activations staged = stage.view(weight, rounded, rows_in_pass(rows - first));
+    stage_rows(kernels, member, staged, weight.inputs, values, [&](int64_t row, float* to) {
+      kernels.widen(static_cast<const uint8_t*>(x) + (first + row) * weight.inputs * size, type, weight.inputs, to);
+    });
+    member.share(weight.panels(), [&](int64_t panel) {
+      const int64_t lanes = multiply(kernels, linear, panel, staged, sums);
+      for (int64_t row = 0; row < staged.rows; ++row) {
+        uint8_t* to = static_cast<uint8_t*>(y) + ((first + row) * weight.outputs + panel * kPanel) * size;
+        kernels.narrow(sums + row * kPanel, lanes, type, to);
       }
-      member.share(weight.panels(), [&](int64_t panel) {
-        multiply(kernels, weight, bias, panel, staged, sums);
-        const int64_t lanes = std::min<int64_t>(kPanel, weight.outputs - panel * kPanel);
-        for (int64_t row = 0; row < staged.rows; ++row) {
-          kernels.narrow(sums + row * kPanel, lanes, type,
-                         y + ((first + row) * weight.outputs + panel * kPanel) * size);
-        }
-      });
-    }
-  });
+    });
+    first += staged.rows;
+  }
 }
 
-}  // namespace
-
-// x [rows, inputs] and y [rows, outputs] are of `type`. With `rounded`, x is rounded to int8 first.
-INC_EXPORT int inc_linear(const Weight* weight, const float* bias, const uint8_t* x, uint8_t* y, int64_t rows, int type,
+// `bias` is float32 or null. With `rounded`, x is rounded to int8 first.
+INC_EXPORT int inc_linear(const Weight* weight, const uint8_t* bias, const void* x, void* y, int64_t rows, int type,
                           int rounded, int threads) {
-  return guarded([&] { linear(*weight, bias, x, y, rows, static_cast<FloatType>(type), rounded, threads); });
+  return guarded([&] {
+    if (rows * weight->inputs * weight->outputs < kSmallestThreadedWork) threads = 1;
+    thread_local Stage own_stage;
+    thread_local Scratch<float> own_rows;
+    own_stage.reserve(*weight, rounded, std::min<int64_t>(rows, kMaxRows));
+    own_rows.reserve(threads * weight->padded_inputs());
+    // Inside the team, those two names would mean each thread's own.
+    const Stage& stage = own_stage;
+    float* const values = own_rows.data();
+    const Kernels& kernels = active_kernels();
+    run_team(threads, [&](Member& member) {
+      apply_linear(kernels, member, {*weight, {bias, kFloat32}}, rounded, stage,
+                   values + member.index * weight->padded_inputs(), x, y, rows, static_cast<FloatType>(type));
+    });
+  });
 }
 
 }  // namespace inc

@@ -3,6 +3,7 @@
 
 #include "kernels.h"
 #include "scratch.h"
+#include "team.h"
 
 namespace inc {
 
@@ -14,14 +15,25 @@ inline int64_t rows_in_pass(int64_t left) {
   return std::min(left, ceil_div(ceil_div(left, ceil_div(left, kMaxRows)), kTileRows) * kTileRows);
 }
 
-// Memory for activations.
+// Mirrored by runtime/structs.py.
+struct Linear {
+  Weight weight;
+  Vector bias;
+};
+
+// Memory for activations, in the form that a weight takes them.
 class Stage {
  public:
-  // Room for up to `rows` rows in the form that `weight` takes.
-  Activations reserve(const Weight& weight, bool rounded, int64_t rows) {
-    const int64_t width = weight.padded_inputs(), block = weight.block();
-    if (!rounded) return {rows, width, block, floats_.reserve(rows * width), nullptr, nullptr};
-    return {rows, width, block, nullptr, codes_.reserve(rows * width), blocks_.reserve(rows * width / block)};
+  void reserve(const Weight& weight, bool rounded, int64_t rows) {
+    const int64_t values = rows * weight.padded_inputs();
+    if (!rounded) return floats_.reserve(values);
+    codes_.reserve(values);
+    blocks_.reserve(values / weight.block());
+  }
+
+  Activations view(const Weight& weight, bool rounded, int64_t rows) const {
+    return {rows,          weight.padded_inputs(), weight.block(), rounded ? nullptr : floats_.data(),
+            codes_.data(), blocks_.data()};
   }
 
  private:
@@ -30,24 +42,47 @@ class Stage {
   Scratch<Block> blocks_;
 };
 
-// `values` holds `x.width` floats, zero past the weight's inputs.
-inline void stage_row(const Kernels& kernels, const float* values, const Activations& x, int64_t row) {
+// Puts `count` values into a row of `x`, from input `first` on.
+inline void stage_values(const Kernels& kernels, const float* values, const Activations& x, int64_t row, int64_t first,
+                         int64_t count) {
   if (x.floats) {
-    std::copy_n(values, x.width, x.floats + row * x.width);
+    std::copy_n(values, count, x.floats + row * x.width + first);
   } else {
-    kernels.round(values, x, row);
+    kernels.round(values, x, row, first, count);
   }
 }
 
-// sums [x.rows, kPanel] = x times one panel, plus its part of `bias` [outputs], which may be null.
-inline void multiply(const Kernels& kernels, const Weight& weight, const float* bias, int64_t panel,
-                     const Activations& x, float* sums) {
-  (x.floats ? kernels.multiply_floats : kernels.multiply_rounded)(weight, panel, x, sums);
-  if (!bias) return;
-  const int64_t lanes = std::min<int64_t>(kPanel, weight.outputs - panel * kPanel);
-  for (int64_t row = 0; row < x.rows; ++row) {
-    for (int64_t lane = 0; lane < lanes; ++lane) sums[row * kPanel + lane] += bias[panel * kPanel + lane];
-  }
+// Stages all rows of `x`. fill(row, values) writes a row's `inputs` values; `values` has room for `x.width`.
+template <class Fill>
+void stage_rows(const Kernels& kernels, Member& member, const Activations& x, int64_t inputs, float* values,
+                const Fill& fill) {
+  member.share(ceil_div(x.rows, kTileRows), [&](int64_t tile) {
+    for (int64_t row = tile * kTileRows; row < std::min(x.rows, (tile + 1) * kTileRows); ++row) {
+      fill(row, values);
+      std::fill(values + inputs, values + x.width, 0.f);
+      stage_values(kernels, values, x, row, 0, x.width);
+    }
+  });
 }
+
+// sums [x.rows, kPanel] = x times one panel, plus the bias. Returns how many of the panel's outputs are real.
+inline int64_t multiply(const Kernels& kernels, const Linear& linear, int64_t panel, const Activations& x,
+                        float* sums) {
+  (x.floats ? kernels.multiply_floats : kernels.multiply_rounded)(linear.weight, panel, x, sums);
+  const int64_t lanes = std::min<int64_t>(kPanel, linear.weight.outputs - panel * kPanel);
+  if (linear.bias.data) {
+    float bias[kPanel] = {};
+    kernels.widen(linear.bias.data + panel * kPanel * size_of(linear.bias.type), linear.bias.type, lanes, bias);
+    for (float* row = sums; row < sums + x.rows * kPanel; row += kPanel) {
+      for (int lane = 0; lane < kPanel; ++lane) row[lane] += bias[lane];
+    }
+  }
+  return lanes;
+}
+
+// y [rows, outputs] = x [rows, inputs] times the weight, both of `type`. Every member of the team calls it, with a
+// stage reserved for up to kMaxRows, and `values` of its own for one row.
+void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, bool rounded, const Stage& stage,
+                  float* values, const void* x, void* y, int64_t rows, FloatType type);
 
 }  // namespace inc

@@ -37,7 +37,7 @@ void copy_group(const Weight& weight, int64_t panel, int64_t group, uint32_t* wo
     if (zeros) copy(zeros[place], packed_zeros[lane]);
     uint32_t* row = words + output * row_words + group * group_words;
     for (int64_t line = 0; line < lines; ++line) copy(row[line], packed[line * kPanel + lane]);
-    if (!kPack && weight.bits == 4) std::transform(row, row + lines, row, deinterleave);
+    for (int64_t line = 0; !kPack && weight.bits == 4 && line < lines; ++line) row[line] = deinterleave(row[line]);
   }
   if (kPack && weight.bits == 4) {
     for (int64_t word = 0; word < lines * kPanel; ++word) packed[word] = interleave(packed[word]);

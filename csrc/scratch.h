@@ -13,14 +13,13 @@ template <class T>
 class Scratch {
  public:
   // Room for `count` values, on a cache line. What it held before is lost.
-  T* reserve(int64_t count) {
+  void reserve(int64_t count) {
     if (count > capacity_) {
       capacity_ = 0;
       memory_.reset();
       memory_.reset(new Line[count * sizeof(T) / sizeof(Line) + 1]);
       capacity_ = count;
     }
-    return data();
   }
   T* data() const { return reinterpret_cast<T*>(memory_.get()); }
 

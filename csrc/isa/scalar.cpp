@@ -12,19 +12,19 @@ void narrow(const float* from, int64_t count, FloatType type, void* to) {
   for (int64_t index = 0; index < count; ++index) write_float(to, type, index, from[index]);
 }
 
-void round(const float* values, const Activations& x, int64_t index) {
+void round(const float* values, const Activations& x, int64_t index, int64_t first, int64_t count) {
   const RoundedRow row = x.row(index);
-  for (int64_t first = 0; first < x.width; first += x.block) {
+  for (const int64_t end = first + count; first < end; first += x.block, values += x.block) {
     float peak = 0;
-    for (int64_t input = first; input < first + x.block; ++input) {
+    for (int64_t input = 0; input < x.block; ++input) {
       const float magnitude = std::fabs(values[input]);
       if (magnitude > peak || std::isnan(magnitude)) peak = magnitude;
     }
     const bool usable = peak >= kSmallestPeak && std::isfinite(peak);
     int sum = 0;
-    for (int64_t input = first; input < first + x.block; ++input) {
-      row.code(input) = usable ? static_cast<int8_t>(std::nearbyint(values[input] * (127 / peak))) : 0;
-      sum += row.code(input);
+    for (int64_t input = 0; input < x.block; ++input) {
+      row.code(first + input) = usable ? static_cast<int8_t>(std::nearbyint(values[input] * (127 / peak))) : 0;
+      sum += row.code(first + input);
     }
     row.block(first / x.block) = {peak / 127, static_cast<float>(sum), {0, 0}};
   }
@@ -66,6 +66,6 @@ void multiply_floats(const Weight& weight, int64_t panel, const Activations& x, 
 
 }  // namespace
 
-const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats};
+const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats, nullptr};
 
 }  // namespace inc

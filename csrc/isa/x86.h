@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "../kernels.h"
+#include "../runtime/decoder_kernels.h"
 
 #define INC_PRAGMA(text) _Pragma(#text)
 #if defined(INC_EMULATED)

@@ -1,11 +1,11 @@
 // Rounds activations to int8, eight at a time: the smallest block, and one step of the layout.
 
-void round(const float* values, const Activations& x, int64_t index) {
+void round(const float* values, const Activations& x, int64_t index, int64_t first, int64_t count) {
   const RoundedRow row = x.row(index);
   const int64_t block = x.block, step = 8 * row.tile_rows;
-  int8_t* codes = row.codes;
-  Block* facts = row.blocks;
-  for (const float* end = values + x.width; values < end; values += block, facts += row.tile_rows) {
+  int8_t* codes = &row.code(first);
+  Block* facts = &row.block(first / block);
+  for (const float* end = values + count; values < end; values += block, facts += row.tile_rows) {
     // Magnitudes order as their bits do, with NaN above all: it reaches the scale, and so the result.
     __m256i bits = _mm256_setzero_si256();
     for (int64_t input = 0; input < block; input += 8) {

@@ -32,6 +32,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "inc_unpack": (c_int, [c_void_p] * 4 + [c_int]),
     "inc_rows": (c_int, [c_void_p, c_void_p, c_int64, c_void_p, c_int]),
     "inc_linear": (c_int, [c_void_p] * 4 + [c_int64, c_int, c_int, c_int]),
+    "inc_step": (c_int, [c_void_p, c_void_p, c_int]),
     "inc_read_memory": (c_int, [c_void_p, c_int64, c_int, c_int, c_void_p]),
 }
 

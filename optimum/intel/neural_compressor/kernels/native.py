@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..weight import WHOLE_ROW, QuantizedWeight, word_count
+from ..weight import BITS, WHOLE_ROW, QuantizedWeight, word_count
 from . import library, memory
 from .library import TYPE_CODES
 from .matrix import PackedMatrix, check_ids
@@ -112,16 +112,26 @@ def _rows(ids: torch.Tensor, weight: library.Weight) -> torch.Tensor:
     return values
 
 
+def _checked_weight(data: torch.Tensor, layout: list[int]) -> library.Weight:
+    """An op's arguments may come from a saved graph."""
+    weight = library.Weight(data.data_ptr(), *layout)
+    usable = weight.bits in BITS and weight.group % 8 == 0 and min(weight.outputs, weight.inputs, weight.group) > 0
+    usable = usable and weight.scale_type in TYPE_CODES.values() and data.is_cpu and data.is_contiguous()
+    if not usable or data.nbytes != library.load().c.inc_packed_bytes(ctypes.byref(weight)):
+        raise ValueError(f"{data.nbytes} bytes are not a packed weight of layout {layout}.")
+    return weight
+
+
 @torch.library.custom_op("optimum_inc::linear", mutates_args=())
 def linear_op(
     x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, layout: list[int], rounded: bool
 ) -> torch.Tensor:
-    return _linear(x, library.Weight(data.data_ptr(), *layout), bias, rounded)
+    return _linear(x, _checked_weight(data, layout), bias, rounded)
 
 
 @torch.library.custom_op("optimum_inc::rows", mutates_args=())
 def rows_op(ids: torch.Tensor, data: torch.Tensor, layout: list[int]) -> torch.Tensor:
-    return _rows(ids, library.Weight(data.data_ptr(), *layout))
+    return _rows(ids, _checked_weight(data, layout))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

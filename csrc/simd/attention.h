@@ -1,0 +1,95 @@
+// Attention over the float16 cache: tiles of queries by stretches of tokens, with a running softmax, so that no matrix
+// of scores is ever built.
+
+constexpr int kStretchTokens = 4 * kPage;
+constexpr float kHidden = -3e38f;  // The score of a token that a query does not see.
+
+// Values past float16's range are held at its edge, rather than made infinite.
+INC_INLINE void store_held(uint16_t* to, const float* from, int64_t count) {
+  for (int64_t index = 0; index < count; index += kLanes) {
+    store_float16(to + index, lesser(splat(65504), greater(splat(-65504), load(from + index))));
+  }
+}
+
+void remember(const HeadCache& cache, int64_t token, const float* key, const float* value) {
+  const int64_t size = cache.size;
+  uint16_t halves[kMaxHeadSize];
+  store_held(halves, key, size);
+  uint16_t* page = cache.keys + token / kPage * kPage * size;
+  // The rest of a new page is multiplied too, before it is hidden. Stray bits there could be slow subnormals.
+  if (token % kPage == 0) __builtin_memset(page, 0, kPage * size * sizeof *page);
+  for (int64_t index = 0; index < size; ++index) page[index * kPage + token % kPage] = halves[index];
+  store_held(cache.values + token * size, value, size);
+}
+
+// Turns the scores of `width` tokens from `start` on into weights, and rescales `sums` if the peak rose.
+INC_INLINE void weigh(const Queries& queries, int64_t query, int64_t start, int64_t width, float* scores,
+                      Softmax& softmax, float* sums, int64_t size) {
+  const int64_t first = std::clamp<int64_t>(queries.first[query] - start, 0, width);
+  const int64_t end = std::clamp<int64_t>(queries.end[query] - start, first, width);
+  if (const float cap = queries.softcap) {
+    for (int64_t index = 0; index < width; index += kLanes) {
+      store(scores + index, cap * (2 * sigmoid(load(scores + index) * (2 / cap)) - 1));
+    }
+  }
+  for (int64_t index = 0; index < first; ++index) scores[index] = kHidden;
+  for (int64_t index = end; index < width; ++index) scores[index] = kHidden;
+  if (const uint8_t* __restrict mask = queries.mask) {
+    for (int64_t index = first; index < end; ++index) scores[index] = mask[start + index] ? scores[index] : kHidden;
+  }
+
+  Floats peaks = splat(softmax.peak);
+  for (int64_t index = 0; index < width; index += kLanes) peaks = greater(peaks, load(scores + index));
+  const float peak = fold(peaks, [](float a, float b) { return a > b ? a : b; });
+  Floats totals = {};
+  for (int64_t index = 0; index < width; index += kLanes) {
+    const Floats score = load(scores + index), below = score - peak;
+    // Weights this small change nothing, and their products could be subnormal.
+    const Floats weight = (score == kHidden) | (below < -50) ? Floats{} : exponential(below);
+    store(scores + index, weight);
+    totals += weight;
+  }
+  if (peak != softmax.peak && softmax.total != 0) {
+    const Floats factor = softmax.peak - peak < -50 ? Floats{} : exponential(splat(softmax.peak - peak));
+    for (int64_t index = 0; index < size; index += kLanes) store(sums + index, load(sums + index) * factor);
+    softmax.total *= factor[0];
+  }
+  softmax = {peak, softmax.total + sum_of(totals)};
+}
+
+template <int kRows, int kAhead>
+void attend_tile(const HeadCache& cache, const Queries& queries, int64_t query, int64_t start, int64_t end, float* sums,
+                 Softmax* softmaxes) {
+  alignas(64) float scores[kRows][kStretchTokens];
+  const int64_t size = cache.size, width = ceil_div(end - start, kPage) * kPage;
+  for (int64_t page = 0; page < width; page += kPage) {
+    INC_UNROLL for (int row = 0; row < kRows; ++row) {
+      INC_UNROLL for (int lane = 0; lane < kPage; lane += kLanes) store(&scores[row][page + lane], Floats{});
+    }
+    float_tiles<kRows, kAhead>(queries.vectors + query * size, size, cache.keys + (start + page) * size, kPage, size,
+                               &scores[0][page], kStretchTokens);
+  }
+  for (int row = 0; row < kRows; ++row) {
+    weigh(queries, query + row, start, width, scores[row], softmaxes[query + row], sums + (query + row) * size, size);
+  }
+  float_tiles<kRows, kAhead>(scores[0], kStretchTokens, cache.values + start * size, size, end - start,
+                             sums + query * size, size);
+}
+
+void attend(const HeadCache& cache, const Queries& queries, float* sums, Softmax* softmaxes) {
+  for (int64_t index = 0; index < queries.count * cache.size; index += kLanes) store(sums + index, Floats{});
+  for (int64_t query = 0; query < queries.count; ++query) softmaxes[query] = {kHidden, 0};
+  for (int64_t start = queries.first[0] / kPage * kPage; start < queries.end[queries.count - 1];
+       start += kStretchTokens) {
+    for (int64_t query = 0; query < queries.count; query += kTileRows) {
+      with_constant<kTileRows>(queries.count - query, [&](auto rows) {
+        const int64_t first = std::max(start, queries.first[query] / kPage * kPage);
+        const int64_t end = std::min(start + kStretchTokens, queries.end[query + rows - 1]);
+        if (first >= end) return;
+        // The first tile brings the stretch in from memory; the others find it in the cache.
+        (query ? attend_tile<rows, 0> : attend_tile<rows, kPrefetchBytes>)(cache, queries, query, first, end, sums,
+                                                                           softmaxes);
+      });
+    }
+  }
+}

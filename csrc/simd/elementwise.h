@@ -1,0 +1,94 @@
+// Norms, activations and rotary positions.
+
+INC_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
+INC_INLINE Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
+
+// Folds the lanes into one, halving their number each time.
+template <class Combine>
+INC_INLINE float fold(Floats vector, const Combine& combine) {
+  float lanes[kLanes];
+  store(lanes, vector);
+  INC_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    INC_UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+INC_INLINE float sum_of(Floats vector) {
+  return fold(vector, [](float a, float b) { return a + b; });
+}
+
+// Within 3e-7 of the truth, relatively. Arguments are held to +-80, so no result is infinite or subnormal.
+INC_INLINE Floats exponential(Floats x) {
+  x = lesser(splat(80), greater(splat(-80), x));
+  const Floats shifted = x * 1.44269504f + 0x1.8p23f;  // Its last bits are now the nearest power of two.
+  const Floats power = shifted - 0x1.8p23f;
+  const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
+  const Floats series =
+      1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  return series * (Floats)(((Ints)shifted + 127) << 23);
+}
+
+INC_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+// The normal distribution's cumulative function, by formula 7.1.26 of Abramowitz and Stegun.
+INC_INLINE Floats normal_below(Floats x) {
+  const Floats z = greater(x, -x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+  const Floats series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const Floats tail = 0.5f * series * exponential(-z * z);
+  return x < 0 ? tail : 1 - tail;
+}
+
+void activate(Activation activation, float* gate, const float* up, int64_t count) {
+  const auto apply = [&](const auto& function) {
+    for (int64_t index = 0; index < count; index += kLanes) {
+      const Floats y = function(load(gate + index));
+      store(gate + index, up ? y * load(up + index) : y);
+    }
+  };
+  if (activation == kSilu) apply([](Floats x) { return x / (1 + exponential(-x)); });
+  if (activation == kGeluTanh) apply([](Floats x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
+  if (activation == kGelu) apply([](Floats x) { return x * normal_below(x); });
+  if (activation == kRelu) apply([](Floats x) { return greater(Floats{}, x); });
+}
+
+// The sum of term(index) over a multiple of 16 values, in two chains so that additions overlap.
+template <class Term>
+INC_INLINE float sum_over(int64_t count, const Term& term) {
+  Floats even = {}, odd = {};
+  int64_t index = 0;
+  for (; index + 2 * kLanes <= count; index += 2 * kLanes) even += term(index), odd += term(index + kLanes);
+  if (index < count) even += term(index);
+  return sum_of(even + odd);
+}
+
+void normalize(const Norm& given, const float* from, int64_t count, float* to) {
+  const Norm norm = given;
+  const float mean = norm.centered ? sum_over(count, [&](int64_t index) { return load(from + index); }) / count : 0;
+  const float squares = sum_over(count, [&](int64_t index) {
+    const Floats x = load(from + index) - mean;
+    return x * x;
+  });
+  const float scale = 1 / __builtin_sqrtf(squares / count + norm.epsilon);
+  for (int64_t index = 0; index < count; index += kLanes) {
+    const Floats weight = load_as(norm.weight.type, norm.weight.data, index) + norm.offset;
+    const Floats y = (load(from + index) - mean) * scale * weight;
+    store(to + index, norm.bias.data ? y + load_as(norm.bias.type, norm.bias.data, index) : y);
+  }
+}
+
+void rotate(float* __restrict head, const float* __restrict table, int64_t size) {
+  const int64_t half = size / 2;
+  for (int64_t low = 0; low < half; ++low) {
+    const int64_t high = low + half;
+    const float a = head[low], b = head[high];
+    head[low] = a * table[low] - b * table[size + low];
+    head[high] = b * table[high] + a * table[size + high];
+  }
+}
+
+float dot(const Vector& matrix, int64_t first, const float* values, int64_t count) {
+  return sum_over(
+      count, [&](int64_t index) { return load_as(matrix.type, matrix.data, first + index) * load(values + index); });
+}

@@ -1,0 +1,1 @@
+"""A whole forward pass in native code, behind the ordinary `forward` and `generate`."""

@@ -1,0 +1,162 @@
+"""The `forward` of a quantized language model: native where it can be, and the model's own code otherwise."""
+
+import inspect
+import os
+import threading
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from ..kernels import library
+from ..kernels.native import native_obstacle
+from ..notices import say_once
+from .cache import NativeLayer, adopt, is_adoptable
+from .plan import Plan
+from .trace import Unsupported
+from .watch import Watch, has_hooks, hook_tables
+
+SWITCH = "OPTIMUM_INC_RUNTIME"
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+SERVED = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "cache", "past_key_values"),
+    *("use_cache", "logits_to_keep", "return_dict"),
+}
+EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+_planning = threading.RLock()
+
+
+def is_switched_on() -> bool:
+    return os.environ.get(SWITCH) != "0" and not native_obstacle() and library.load().isa != "scalar"
+
+
+class NativeForward:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        # Transformers reads the signature to learn what a model takes.
+        self.__wrapped__ = type(model).forward.__get__(model)
+        self.__signature__ = inspect.signature(self.__wrapped__)
+        self.names = list(self.__signature__.parameters)
+        self.state: tuple[Plan | str, Watch, list[dict[int, Any]]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeForward, (self.model,)  # A copy makes its own plan.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and is_switched_on() and len(args) <= len(self.names):
+            inputs = dict(zip(self.names, args, strict=False), **kwargs)
+            plan = self.plan_for(inputs)
+            if isinstance(plan, Plan):
+                return self._run(plan, **{name: value for name, value in inputs.items() if name in SERVED})
+            say_once(f"{type(self.model).__name__} runs layer by layer, which is slower, because {plan}.")
+        return self.__wrapped__(*args, **kwargs)
+
+    def plan_for(self, inputs: dict[str, Any]) -> Plan | str:
+        """Or why this call can't be native."""
+        plan = "it is in training mode" if self.model.training else self.current_plan()
+        if isinstance(plan, str):
+            return plan
+        return self._call_obstacle({name: value for name, value in inputs.items() if value is not None}) or plan
+
+    def current_plan(self) -> Plan | str:
+        """Or why there is none."""
+        state = self.state
+        current = state is not None and state[1].is_current()
+        if has_hooks(state[2] if state and current else hook_tables(self.model)):
+            return "it has hooks"
+        return state[0] if state and current else self._replan()
+
+    def _replan(self) -> Plan | str:
+        with _planning, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            plan: Plan | str
+            try:
+                plan = Plan(self.model)
+            except Unsupported as reason:
+                plan = str(reason)
+            except Exception as error:  # An unknown architecture can fail the probe in any way, and still work.
+                plan = f"the probe failed with {error!r}"
+            parameters = plan.parts.parameters if isinstance(plan, Plan) else []
+            self.state = plan, Watch(self.model, parameters), hook_tables(self.model)
+            return plan
+
+    def _call_obstacle(self, given: dict[str, Any]) -> str | None:
+        model = self.model
+        if torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in (*model.parameters(), given.get("inputs_embeds", torch.empty(0)))
+        ):
+            return "gradients are on: call it under torch.no_grad()"
+        settings = vars(model.config)
+        for name in EXTRA_OUTPUTS:
+            if given.pop(name, settings.get(name) or settings.get(f"_{name}")):
+                return f"{name} is set"
+        if others := given.keys() - SERVED:
+            return f"it was given {', '.join(sorted(others))}"
+        cache = given.get("cache", given.get("past_key_values"))
+        if cache is not None and not is_adoptable(cache):
+            return "its cache is not a plain DynamicCache"
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        if mask is not None and (not isinstance(mask, torch.Tensor) or mask.dim() != 2):
+            return "its attention mask is not [batch, tokens]"
+        if not isinstance(given.get("logits_to_keep", 0), int):
+            return "logits_to_keep is not a number"
+        if mask is None and cache is None and positions is not None and (positions.diff() != 1).any():
+            return "its rows hold several sequences each"
+        return "it is being traced" if torch.jit.is_tracing() else None
+
+    def _run(
+        self,
+        plan: Plan,
+        input_ids: torch.Tensor | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | None = 0,
+        return_dict: bool | None = None,
+    ) -> Any:
+        config = self.model.config
+        batch, tokens = _input_shape(input_ids, inputs_embeds, plan.width)
+        cache = past_key_values if cache is None else cache
+        if cache is None and (config.use_cache if use_cache is None else use_cache):
+            cache = DynamicCache()
+        count = len(plan.heads)
+        layers = [NativeLayer(plan.dtype) for _ in range(count)] if cache is None else adopt(cache, count, plan.dtype)
+        past = layers[0].length
+
+        if position_ids is None:
+            position_ids, lowest, highest = torch.arange(past, past + tokens)[None], past, past + tokens - 1
+        elif position_ids.shape not in ((1, tokens), (batch, tokens)):
+            raise ValueError(f"position_ids are {list(position_ids.shape)}, but the input is {[batch, tokens]}.")
+        else:
+            lowest, highest = map(int, position_ids.aminmax())
+        position_ids = position_ids.expand(batch, tokens)
+        if attention_mask is not None:
+            attention_mask = (attention_mask[:, : past + tokens] != 0).contiguous()
+            if attention_mask.shape == (batch, past + tokens) and attention_mask.all():
+                attention_mask = None
+        kept = len(range(tokens)[-(logits_to_keep or 0) :])
+        logits = plan.forward(input_ids, inputs_embeds, position_ids, (lowest, highest), attention_mask, layers, kept)
+        loss = None if labels is None else self.model.loss_function(logits, labels, vocab_size=logits.shape[-1])
+        output = plan.output_class(loss=loss, logits=logits, **{CACHE: cache})
+        return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+def _input_shape(ids: torch.Tensor | None, embeddings: torch.Tensor | None, width: int) -> tuple[int, int]:
+    given = ids if embeddings is None else embeddings
+    if given is None or (ids is not None and embeddings is not None):
+        raise ValueError("Give either input_ids or inputs_embeds.")
+    if given.dim() < 2 or given.shape[2:] != (() if embeddings is None else (width,)) or not given.is_cpu:
+        expected = (
+            "input_ids must be [batch, tokens]"
+            if embeddings is None
+            else f"inputs_embeds must be [batch, tokens, {width}]"
+        )
+        raise ValueError(f"{expected} on the CPU, not {list(given.shape)} on {given.device}.")
+    if not given.numel():
+        raise ValueError("The input has no tokens.")
+    return given.shape[0], given.shape[1]

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from optimum.intel.neural_compressor.algorithms.gptq import GptqOptions, gptq
+from optimum.intel.neural_compressor.algorithms.hessian import Hessian
+from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
+from optimum.intel.neural_compressor.weight import Scheme
+
+SCHEME = Scheme(4, 32, False)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def hessian_of(x):
+    hessian = Hessian(x.shape[1])
+    for part in x.split(100):
+        hessian.add(part)
+    return hessian.matrix()
+
+
+def correlated(tokens, inputs):
+    return torch.randn(tokens, inputs) @ (torch.randn(inputs, inputs) * torch.rand(inputs, 1) ** 4) * torch.rand(inputs)
+
+
+def output_error(quantized, weight, x):
+    return float((x @ (quantized.dequantize() - weight).T).square().sum())
+
+
+@pytest.mark.parametrize("scheme", [SCHEME, Scheme(4, 8, True), Scheme(4, -1, False), Scheme(8, 96, True)], ids=str)
+@pytest.mark.parametrize(
+    "options", [GptqOptions(), GptqOptions(act_order=False), GptqOptions(0.01, 20, False, False, False)], ids=str
+)
+def test_outputs_on_new_inputs_are_much_closer_than_with_rounding_to_nearest(scheme, options):
+    weight, (seen, new) = torch.randn(48, 192), correlated(4000, 192).chunk(2)
+    quantized = gptq(weight, hessian_of(seen), scheme, torch.float16, options)
+    assert output_error(quantized, weight, new) < 0.5 * output_error(round_to_nearest(weight, scheme), weight, new)
+
+
+def test_with_independent_inputs_it_is_rounding_to_nearest():
+    weight = torch.randn(16, 64)
+    quantized = gptq(weight, torch.diag(torch.rand(64) + 0.1), SCHEME, torch.float16, GptqOptions(search=False))
+    assert torch.equal(quantized.dequantize(), round_to_nearest(weight, SCHEME).dequantize())
+
+
+def test_the_block_size_does_not_change_the_result():
+    weight, hessian = torch.randn(32, 128), hessian_of(correlated(1000, 128))
+    first, second = (gptq(weight, hessian, SCHEME, torch.float16, GptqOptions(block_size=size)) for size in (7, 128))
+    assert (first.codes() == second.codes()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("damping", [0, 0.01])
+def test_repeated_samples_and_dead_inputs_get_more_damping_rather_than_a_crash(damping):
+    weight, x = torch.randn(16, 64), torch.randn(2, 64).repeat(50, 1)
+    x[:, :40:3] = 0
+    quantized = gptq(weight, hessian_of(x), SCHEME, torch.float16, GptqOptions(damping=damping))
+    assert output_error(quantized, weight, x) < output_error(round_to_nearest(weight, SCHEME), weight, x)
+    assert (quantized.dequantize() - weight).norm() < 0.3 * weight.norm()
+
+
+def test_the_hessian_is_the_second_moment_of_the_tokens_that_are_not_zero():
+    x = torch.randn(300, 600)
+    torch.testing.assert_close(hessian_of(torch.cat([x, torch.zeros(200, 600)])), x.T @ x / 300)
+
+
+def test_a_huge_token_counts_as_three_ordinary_ones_in_norm():
+    x = torch.eye(9)
+    x[0] *= 1000
+    torch.testing.assert_close(hessian_of(x).diagonal() * 9, torch.tensor([9.0] + [1.0] * 8))

@@ -1,0 +1,61 @@
+"""Running a test on each instruction set: the real one where this CPU has it, else an emulated build."""
+
+import functools
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from optimum.intel.neural_compressor.kernels import library
+
+VECTOR_ISAS = ["avx2", "avx_vnni", "avx512_vnni"]
+ROOT = Path(__file__).parent.parent
+
+
+@functools.cache
+def emulated_library():
+    command = ["c++", "-std=c++17", "-O1", "-w", "-Wno-psabi", "-fPIC", "-fopenmp", "-fvisibility=hidden"]
+    emulation = ["-mavx2", "-mfma", "-mf16c", "-DINC_EMULATED", "-include", ROOT / "tests/kernels/emulation.h"]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+
+        def compile_one(source):
+            target = Path(folder, f"{source.stem}.o")
+            flags = emulation if "vnni" in source.stem else ["-DINC_EMULATED"] * (source.stem == "dispatch")
+            subprocess.run([*command, *flags, "-c", source, "-o", target], check=True)
+            return target
+
+        objects = list(pool.map(compile_one, sorted(ROOT.glob("csrc/**/*.cpp"))))
+        subprocess.run([*command, "-shared", *objects, "-o", Path(folder, "emulated.so")], check=True)
+        return library.Library(Path(folder, "emulated.so"))
+
+
+@contextmanager
+def using_isa(isa):
+    chosen = real = library.load()
+    if isa not in real.supported_isas:
+        if "avx2" not in real.supported_isas:
+            pytest.skip("emulation needs AVX2")
+        chosen = emulated_library()
+    before = chosen.isa
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(library.ISA_VARIABLE, isa)
+        patch.setattr(library, "load", lambda: chosen)
+        chosen.select(isa)
+        try:
+            yield
+        finally:
+            chosen.select(before)
+
+
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

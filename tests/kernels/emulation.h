@@ -1,0 +1,40 @@
+// The few AVX-512 and VNNI instructions that the kernels name, written out lane by lane, so that their code is tested
+// on a CPU with AVX2 only. The compiler itself splits the other 512-bit arithmetic.
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+template <class Vector>
+static inline Vector emulated_dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) {
+  int32_t lanes[sizeof(Vector) / 4];
+  uint8_t left[sizeof(Vector)];
+  int8_t right[sizeof(Vector)];
+  std::memcpy(lanes, &sums, sizeof sums);
+  std::memcpy(left, &unsigned_bytes, sizeof sums);
+  std::memcpy(right, &signed_bytes, sizeof sums);
+  for (unsigned byte = 0; byte < sizeof sums; ++byte) lanes[byte / 4] += left[byte] * right[byte];
+  std::memcpy(&sums, lanes, sizeof sums);
+  return sums;
+}
+
+template <class To, class From, class Lane, class Convert>
+static inline To emulated_lanes(const From& from, Convert convert) {
+  Lane lanes[16];
+  decltype(convert(lanes[0])) converted[16];
+  static_assert(sizeof lanes == sizeof(From) && sizeof converted == sizeof(To));
+  std::memcpy(lanes, &from, sizeof from);
+  for (int lane = 0; lane < 16; ++lane) converted[lane] = convert(lanes[lane]);
+  To to;
+  std::memcpy(&to, converted, sizeof to);
+  return to;
+}
+
+#undef _mm512_cvtps_ph
+#define _mm256_dpbusd_avx_epi32 emulated_dpbusd
+#define _mm512_dpbusd_epi32 emulated_dpbusd
+#define _mm512_cvtepu8_epi32(x) emulated_lanes<__m512i, __m128i, uint8_t>(x, [](int32_t lane) { return lane; })
+#define _mm512_cvtepu16_epi32(x) emulated_lanes<__m512i, __m256i, uint16_t>(x, [](int32_t lane) { return lane; })
+#define _mm512_cvtph_ps(x) emulated_lanes<__m512, __m256i, uint16_t>(x, [](uint16_t lane) { return _cvtsh_ss(lane); })
+#define _mm512_cvtps_ph(x, mode) \
+  emulated_lanes<__m256i, __m512, float>(x, [](float lane) -> uint16_t { return _cvtss_sh(lane, mode); })

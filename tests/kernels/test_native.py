@@ -1,0 +1,230 @@
+import ctypes
+import mmap
+import multiprocessing
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from optimum.intel.neural_compressor.kernels import library, memory
+from optimum.intel.neural_compressor.kernels.aten import AtenMatrix
+from optimum.intel.neural_compressor.kernels.backends import pack
+from optimum.intel.neural_compressor.kernels.native import NativeMatrix, linear_op
+from optimum.intel.neural_compressor.kernels.portable import PortableMatrix
+from optimum.intel.neural_compressor.weight import FLOAT_TYPES, QuantizedWeight, Scheme
+from tests.isas import VECTOR_ISAS, using_isa, using_threads
+from tests.tiny import relative_error
+
+
+@pytest.fixture(params=["scalar", *VECTOR_ISAS])
+def isa(request):
+    with using_isa(request.param):
+        yield
+
+
+def random_weight(scheme, outputs, inputs, scale_dtype=torch.float16, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    shape = (outputs, scheme.groups(inputs))
+    codes, zeros = (torch.randint(2**scheme.bits, size, generator=generator) for size in ((outputs, inputs), shape))
+    return QuantizedWeight.from_codes(
+        scheme, codes, torch.randn(shape, generator=generator).to(scale_dtype) / 50, zeros
+    )
+
+
+def random_case(seed):
+    choose = random.Random(seed)
+    group = choose.choice([8, 16, 32, 64, 96, 128, 640, -1])
+    inputs = (
+        choose.choice([1, 7, 67, 576, 1100]) if group == -1 else group * choose.choice([1, 2, 3, 9, 1 + 1200 // group])
+    )
+    scheme = Scheme(choose.choice([4, 8]), group, choose.random() < 0.5)
+    weight = random_weight(scheme, choose.choice([1, 2, 31, 32, 33, 100]), inputs, choose.choice(FLOAT_TYPES), seed)
+    rows = choose.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 40, *[270] * (inputs < 600)])
+    torch.manual_seed(seed)
+    return weight, torch.randn(rows, inputs) * torch.rand(inputs) ** -0.5, torch.randn(weight.outputs)
+
+
+def rounded(x, group):
+    """Activations as docs/architecture.md says that they are rounded."""
+    group = group if group > 0 else -(-x.shape[1] // 32) * 32
+    block = min(group & -group, 64)
+    blocks = F.pad(x, (0, -x.shape[1] % block)).unflatten(1, (-1, block))
+    peaks = blocks.abs().amax(-1, keepdim=True)
+    codes = (blocks * (torch.full_like(peaks, 127) / peaks)).round().nan_to_num(0)
+    return (codes * peaks / 127).flatten(1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize("round_activations", [True, False])
+def test_products_of_any_shape_equal_those_of_the_dequantized_weight(isa, round_activations):
+    for seed in range(150):
+        weight, x, bias = random_case(seed)
+        left = rounded(x, weight.scheme.group_size) if round_activations else x
+        expected = left.double() @ weight.dequantize().double().T + bias
+        size = left.abs() @ weight.dequantize().abs().T + bias.abs()
+        result = NativeMatrix(weight, round_activations, False).linear(x, bias)
+        assert ((result - expected).abs() <= 1e-5 * size).all(), (seed, weight.scheme, x.shape)
+
+
+@pytest.mark.parametrize("backend", [NativeMatrix, PortableMatrix])
+def test_packing_loses_nothing(backend):
+    for seed in range(100):
+        weight, _, _ = random_case(seed)
+        matrix = backend(weight, True, True)
+        back = matrix.unpack()
+        assert torch.equal(back.words, weight.words) and torch.equal(back.scales, weight.scales)
+        assert torch.equal(back.dequantize(), weight.dequantize())
+        ids = torch.randint(weight.outputs, (3, 7))
+        assert torch.equal(matrix.rows(ids), weight.dequantize()[ids])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_full_range_values_do_not_saturate(isa, bits, rows):
+    top = 2**bits - 1
+    codes = torch.tensor([[top], [0], [top], [0]]).expand(4, 256)
+    zeros = torch.tensor([[0], [top], [top], [0]])
+    matrix = NativeMatrix(
+        QuantizedWeight.from_codes(Scheme(bits, -1, False), codes, torch.ones(4, 1), zeros), True, False
+    )
+    for sign in (1, -1):
+        expected = sign * 127.0 * 256 * torch.tensor([top, -top, 0, 0]).expand(rows, 4)
+        assert torch.equal(matrix.linear(torch.full((rows, 256), sign * 127.0)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_types_are_converted_only_at_the_edges(isa, dtype):
+    matrix = NativeMatrix(random_weight(Scheme(4, -1, False), 45, 77), True, False)
+    x = (torch.randn(9, 77) * 10.0 ** torch.arange(-7, 2)[:, None]).to(dtype)
+    assert torch.equal(matrix.linear(x), matrix.linear(x.float()).to(dtype))
+
+
+def test_a_row_gives_the_same_result_in_any_batch_and_on_any_number_of_threads(isa):
+    matrix = NativeMatrix(random_weight(Scheme(4, 64, False), 200, 704), True, False)
+    x = torch.randn(13, 704)
+    alone = torch.cat([matrix.linear(row[None]) for row in x])
+    for threads in (1, 2, 3, 5):
+        with using_threads(threads):
+            for rows in (2, 4, 5, 13):
+                torch.testing.assert_close(matrix.linear(x[:rows]), alone[:rows], rtol=0, atol=1e-5)
+
+
+def test_sliced_transposed_and_empty_inputs_work():
+    matrix = NativeMatrix(random_weight(Scheme(4, 32, True), 40, 64), True, False)
+    for x in (
+        torch.randn(64, 5).T,
+        torch.randn(2, 6, 128)[:, 1::2, ::2],
+        torch.randn(64),
+        torch.randn(1, 64).expand(3, 64),
+    ):
+        assert torch.equal(matrix.linear(x), matrix.linear(x.clone(memory_format=torch.contiguous_format)))
+    assert matrix.linear(torch.empty(3, 0, 64)).shape == (3, 0, 40)
+
+
+def test_an_output_as_wide_as_gpt2s_vocabulary_works():
+    weight, x = random_weight(Scheme(8, 32, True), 50257, 32), torch.randn(2, 32)
+    assert relative_error(NativeMatrix(weight, False, False).linear(x), x @ weight.dequantize().T) < 1e-5
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nan_and_infinity_reach_their_own_row_only(isa, value):
+    matrix = NativeMatrix(random_weight(Scheme(4, 32, False), 8, 64), True, False)
+    x = torch.tensor([[1.0], [1e-42], [0.0]]).repeat(1, 64)
+    x[0, 37] = value
+    result = matrix.linear(x)
+    assert not result[0].isfinite().any() and not result[1:].any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect")
+def test_kernels_stay_inside_their_buffers(isa, monkeypatch):
+    def against_guard_page(size):
+        room = size + -size % mmap.PAGESIZE
+        whole = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.data_ptr() + room), mmap.PAGESIZE, 0) == 0
+        return whole[room - size : room]
+
+    def guarded(tensor):
+        return against_guard_page(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    monkeypatch.setattr(memory, "allocate", against_guard_page)
+    for seed in range(40):
+        weight, x, bias = random_case(seed)
+        matrix = NativeMatrix(weight, seed % 2 == 0, False)
+        assert torch.equal(matrix.linear(guarded(x), guarded(bias)), matrix.linear(x, bias))
+
+
+def test_wrong_inputs_are_refused_before_native_code_sees_them():
+    matrix = NativeMatrix(random_weight(Scheme(4, 32, True), 8, 64), True, True)
+    with pytest.raises(ValueError, match="64 inputs"):
+        matrix.linear(torch.zeros(2, 32))
+    with pytest.raises(ValueError, match="bias"):
+        matrix.linear(torch.zeros(2, 64), torch.zeros(7))
+    with pytest.raises(TypeError, match="float64"):
+        matrix.linear(torch.zeros(2, 64, dtype=torch.float64))
+    for wrong in (-1, 8):
+        with pytest.raises(IndexError, match=f"id {wrong} "):
+            matrix.rows(torch.tensor([0, wrong]))
+    with pytest.raises(ValueError, match="packed"):
+        linear_op(torch.zeros(2, 64), matrix.data[:-1], None, matrix.layout, True)
+
+
+def test_the_op_has_gradients_and_compiles_without_a_break():
+    weight = random_weight(Scheme(4, 32, False), 24, 64)
+    matrix = NativeMatrix(weight, True, False)
+    x, bias = torch.randn(2, 3, 64, requires_grad=True), torch.randn(24, requires_grad=True)
+    matrix.linear(x, bias).sum().backward()
+    torch.testing.assert_close(x.grad, weight.dequantize().sum(0).expand(2, 3, 64))
+    assert torch.equal(bias.grad, torch.full((24,), 6.0))
+    assert torch.equal(torch.compile(matrix.linear, backend="aot_eager", fullgraph=True)(x), matrix.linear(x))
+
+
+def test_packed_weights_take_what_their_bits_predict():
+    assert NativeMatrix(random_weight(Scheme(4, 64, False), 256, 512), True, False).nbytes == 256 * 8 * (32 + 2 + 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_hang():
+    matrix, x = NativeMatrix(random_weight(Scheme(4, 64, False), 512, 512), True, False), torch.randn(8, 512)
+    with using_threads(2):
+        expected = matrix.linear(x)
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(not torch.equal(matrix.linear(x), expected)), daemon=True
+        )
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"OPTIMUM_INC_ISA=sse9.*scalar"):
+        library.load().select("sse9")
+
+
+@pytest.mark.skipif(not shutil.which("objdump") or "avx2" not in library.load().isas, reason="needs objdump and x86")
+def test_only_the_files_of_instruction_sets_hold_vector_instructions():
+    """Anything else, such as an inline function that the linker merged, could run on a CPU that lacks them."""
+    listing = subprocess.run(
+        ["objdump", "-dC", "--no-show-raw-insn", library.PATH], capture_output=True, text=True
+    ).stdout
+    functions = [body.splitlines()[0] for body in listing.split("\n\n") if "%ymm" in body or "%zmm" in body]
+    assert functions and [name for name in functions if "anonymous namespace" not in name] == []
+
+
+def test_without_the_library_pytorchs_ops_run_and_say_so_once(monkeypatch, tmp_path, notices):
+    monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    x, bias = torch.randn(2, 3, 128), torch.randn(48)
+    for scheme, backend in [
+        (Scheme(4, 64, False), AtenMatrix),
+        (Scheme(4, 32, True), AtenMatrix),
+        (Scheme(8, -1, True), PortableMatrix),
+    ]:
+        weight = random_weight(scheme, 48, 128)
+        matrix = pack(weight)
+        assert type(matrix) is backend and torch.equal(matrix.unpack().words, weight.words)
+        assert relative_error(matrix.linear(x, bias), x @ weight.dequantize().T + bias) < 1e-5
+    (notice,) = notices()
+    assert "not compiled" in notice

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor.kernels import library
+from optimum.intel.neural_compressor.runtime.attach import attach
+from optimum.intel.neural_compressor.runtime.forward import SWITCH
+from tests.tiny import tiny_model
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def native_model():
+    """Float activations by default: then only the float16 cache parts the two paths, and bounds can be tight."""
+
+    def make(model_type="llama", options=None, **overrides):
+        model = tiny_model(model_type, **overrides)
+        torch.manual_seed(0)
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 and name.endswith("weight"):
+                parameter += 0.2 * torch.randn_like(parameter)
+        model.generation_config.eos_token_id = None
+        config = INCWeightQuantizationConfig(**{"compute_dtype": "fp32"} | (options or {}))
+        attach(convert_to_quantized_model(model, config))
+        return model
+
+    return make
+
+
+@pytest.fixture
+def native_steps(monkeypatch):
+    """A list that grows by one with each native call."""
+    c, steps = library.load().c, []
+    step = c.inc_step
+    monkeypatch.setattr(c, "inc_step", lambda *arguments: steps.append(1) or step(*arguments))
+    return steps
+
+
+@pytest.fixture
+def on_both_paths(monkeypatch, native_steps, notices):
+    """Calls a function on the native path, which must serve all of it, and then on the general one."""
+
+    def run(function):
+        native_steps.clear()
+        torch.manual_seed(1)
+        native = function()
+        assert notices() == [] and native_steps
+        native_steps.clear()
+        with monkeypatch.context() as patch:
+            patch.setenv(SWITCH, "0")
+            torch.manual_seed(1)
+            general = function()
+        assert not native_steps
+        return native, general
+
+    return run

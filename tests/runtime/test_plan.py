@@ -1,0 +1,169 @@
+"""The native path computes what the model's own code does, or declines."""
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from tests.isas import VECTOR_ISAS, using_isa, using_threads
+from tests.tiny import logits_of, relative_error, token_ids
+
+
+def rope(**parameters):
+    return {"rope_parameters": {"rope_theta": 100.0} | parameters}
+
+
+LONG = {"long_factor": [4.0] * 8, "short_factor": [1.0] * 8, "factor": 4.0}
+MODELS = {
+    "llama": ("llama", {}),
+    "biases and a tied head": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "one key head": ("llama", {"num_key_value_heads": 1, "head_dim": 80}),
+    "odd widths": ("llama", {"hidden_size": 80, "intermediate_size": 50, "num_attention_heads": 10, "head_dim": 16}),
+    "wide heads": ("llama", {"head_dim": 256, "hidden_act": "gelu"}),
+    "relu": ("llama", {"hidden_act": "relu"}),
+    "mistral": ("mistral", {}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "phi3": ("phi3", rope(rope_type="default", partial_rotary_factor=0.5)),
+    "gemma": ("gemma", {}),
+    "gemma2": (
+        "gemma2",
+        {"attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    ),
+    "gemma3": ("gemma3_text", {}),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 4.0},
+    ),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "mixtral": ("mixtral", {}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "linear rope": ("llama", rope(rope_type="linear", factor=4.0)),
+    "yarn": ("llama", rope(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)),
+    "llama3 rope": (
+        "llama",
+        rope(
+            rope_type="llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=32,
+        ),
+    ),
+    "dynamic rope": ("llama", rope(rope_type="dynamic", factor=4.0) | {"max_position_embeddings": 42}),
+    "longrope": ("llama", rope(rope_type="longrope", original_max_position_embeddings=42, **LONG)),
+}
+
+
+def prompt_then_steps(model, ids, mask=None, steps=5):
+    """The logits of a prompt, of single tokens after it, and of three at once."""
+    mask = torch.ones_like(ids) if mask is None else mask
+    ends = [*range(ids.shape[1] - steps - 3, ids.shape[1] - 2), ids.shape[1]]
+    logits, cache, start = [], {}, 0
+    for end in ends:
+        output = model(ids[:, start:end], attention_mask=mask[:, :end], use_cache=True, **cache)
+        cache = {name: output[name] for name in ("cache", "past_key_values") if name in output.keys()}  # noqa: SIM118
+        logits.append(output.logits)
+        start = end
+    return torch.cat(logits, dim=1)[mask.bool()]
+
+
+def worst_rows(values, reference):
+    """The error that all but one row in a hundred stay under: a token on the edge between experts may go either way."""
+    return float(((values - reference).norm(dim=-1) / reference.norm(dim=-1)).quantile(0.99, interpolation="lower"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_both_paths_give_the_same_logits(name, native_model, on_both_paths):
+    model_type, overrides = MODELS[name]
+    model = native_model(model_type, **overrides)
+    assert worst_rows(*on_both_paths(lambda: prompt_then_steps(model, token_ids(2, 48)))) < 3e-3
+
+
+@pytest.mark.parametrize("isa", VECTOR_ISAS)
+@pytest.mark.parametrize("name", ["one key head", "odd widths", "wide heads", "gemma2", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize(("compute_dtype", "bound"), [("fp32", 3e-3), ("int8", 0.03)])
+def test_every_instruction_set_agrees_with_the_general_path(
+    isa, name, compute_dtype, bound, native_model, monkeypatch, notices
+):
+    with using_isa(isa):
+        model = native_model(MODELS[name][0], {"compute_dtype": compute_dtype}, **MODELS[name][1])
+        native = prompt_then_steps(model, token_ids(2, 48))
+        assert notices() == []
+        monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
+        general = prompt_then_steps(model, token_ids(2, 48))
+    assert not torch.equal(native, general) and relative_error(native, general) < bound
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 5])
+@pytest.mark.parametrize(
+    ("model_type", "window"), [("llama", {}), ("mistral", {"sliding_window": 70}), ("mixtral", {})]
+)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_long_padded_batches_agree_on_any_number_of_threads(
+    threads, model_type, window, rows, native_model, on_both_paths
+):
+    model = native_model(model_type, max_position_embeddings=512, **window)
+    ids = token_ids(rows, 390)
+    mask = torch.ones_like(ids)
+    mask[0, :150], mask[-1, 200:210] = 0, 0
+    with using_threads(threads):
+        assert worst_rows(*on_both_paths(lambda: prompt_then_steps(model, ids, mask))) < 3e-3
+
+
+@pytest.mark.parametrize("kept", [1, 5, 400])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_asking_for_fewer_logits_does_not_change_them(kept, rows, native_model):
+    model, ids = native_model(max_position_embeddings=512), token_ids(rows, 300)
+    assert relative_error(model(ids, logits_to_keep=kept).logits, model(ids).logits[:, -kept:]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"embedding_bits": 16}, {"embedding_bits": 4}, {"bits": 8}, {"group_size": 8, "sym": True}, {"group_size": -1}],
+    ids=str,
+)
+def test_every_scheme_runs_natively(options, native_model, on_both_paths):
+    model = native_model(options=options)
+    assert relative_error(*on_both_paths(lambda: logits_of(model))) < 3e-3
+
+
+@pytest.mark.parametrize(("model_type", "dtype"), [("gemma3_text", "bf16"), ("gpt2", "fp16"), ("qwen3", "bf16")])
+def test_a_16_bit_model_runs_natively_and_keeps_its_type(model_type, dtype, native_model, on_both_paths):
+    model = native_model(model_type, {"compute_dtype": dtype})
+    native, general = on_both_paths(lambda: logits_of(model))
+    assert native.dtype == general.dtype == model.dtype != torch.float32
+    assert relative_error(native, general) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "reason"),
+    [
+        ("gpt_neox", {}, "attention is not plain"),
+        ("mamba", {}, "positions"),
+        ("gpt_oss", {}, "clamps"),
+        ("ernie4_5", {}, "block 0 computes"),  # It turns neighbouring pairs, where others turn halves.
+        ("llama", {"head_dim": 8}, "head size"),
+        ("llama", {"hidden_act": "tanh"}, "activation"),
+    ],
+)
+def test_another_kind_of_model_runs_its_own_code_and_says_why_once(
+    model_type, overrides, reason, native_model, native_steps, notices
+):
+    model = native_model(model_type, **overrides)
+    native_steps.clear()
+    assert model.generate(token_ids(1, 4), max_new_tokens=3).shape == (1, 7)
+    (notice,) = notices()
+    assert reason in notice and not native_steps
+
+
+def test_the_probe_finds_a_change_that_no_attribute_reveals(native_model, monkeypatch, notices):
+    forward = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: 1.2 * forward(self, x))
+    logits_of(native_model())
+    assert "block 0 computes" in notices()[0]
+
+
+def test_nan_in_a_mixture_gives_nan_rather_than_a_crash(native_model, notices):
+    logits = native_model("mixtral")(inputs_embeds=torch.full((2, 300 // 3, 64), torch.nan)).logits
+    assert logits.isnan().all() and notices() == []

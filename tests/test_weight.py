@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from optimum.intel.neural_compressor.weight import QuantizedWeight, Scheme, pack_bits, unpack_bits
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("count", [1, 3, 8, 13, 64])
+def test_each_row_is_one_little_endian_bit_stream(bits, count):
+    codes = torch.randint(2**bits, (5, count), dtype=torch.uint8, generator=torch.Generator().manual_seed(count))
+    words = pack_bits(codes, bits)
+    for row, packed in zip(codes.tolist(), words, strict=True):
+        assert int.from_bytes(packed.numpy().tobytes(), "little") == sum(code << i * bits for i, code in enumerate(row))
+    assert torch.equal(unpack_bits(words, bits, count), codes)
+
+
+@pytest.mark.parametrize(("inputs", "size"), [(256, 128), (576, 64), (96, 32), (48, 16), (24, 8), (50, -1)])
+def test_a_group_size_that_does_not_divide_gives_way_to_the_largest_that_does(inputs, size):
+    assert Scheme(4, 128, False).fitted(inputs).group_size == size
+
+
+def test_a_weight_whose_parts_disagree_can_not_be_made():
+    with pytest.raises(ValueError, match="the scales"):
+        QuantizedWeight(Scheme(4, 32, True), 64, torch.zeros(3, 8, dtype=torch.int32), torch.ones(3, 1), None)
