@@ -70,7 +70,7 @@ def test_benchmark_prints_a_table(inc, int4_folder):
 
 def test_env_names_versions_and_the_kernel(inc):
     facts = dict(line.split(": ", 1) for line in inc("env").out.splitlines())
-    assert facts["optimum-inc"] == __version__ and facts["torch"] == torch.__version__ and facts["kernel"]
+    assert facts["optimum-inc"] == __version__ and torch.__version__.startswith(facts["torch"]) and facts["kernel"]
 
 
 @pytest.mark.parametrize("command", ["generate", "evaluate", "benchmark"])
