@@ -15,7 +15,7 @@ def read_bandwidth(rounds: int = 3) -> float:
     data = memory.allocate(BYTES).fill_(1)
     threads = torch.get_num_threads()
     ways = [data.view(torch.float32).sum]
-    ways += [lambda streams=streams: library.read_memory(data, streams, threads) for streams in (1, 2, 4)]  # type: ignore[misc]
+    ways += [lambda streams=streams: library.read_memory(data, streams, threads) for streams in (1, 2, 4, 8)]  # type: ignore[misc]
     best = float("inf")
     for _ in range(rounds):
         for read in ways:

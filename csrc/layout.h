@@ -1,13 +1,19 @@
 // How weights and rounded activations lie in memory. Every instruction set reads the same layout.
 //
-// A weight is a row of panels of 32 outputs. A panel is a row of groups, so one stream feeds a kernel:
+// A weight is a row of panels of 32 outputs. Each panel has a header for each group, and its codes in lines:
 //
-//   group:  | 32 scales | 32 zero points, if asymmetric | line | line | ...
+//   header: | 32 scales | 32 zero points, if asymmetric |
 //   line:   | word of output 0 | word of output 1 | ... | word of output 31 |      128 bytes
 //   word:   8 bits: byte j is input j.  4 bits: byte j has input j low and input j + 4 high.
 //
 // One vector load therefore holds four inputs for each of its outputs, which is what the byte
 // dot-product instructions want, and no sum ever crosses lanes.
+//
+// Lines are dealt in turn into four streams that lie far apart, with the headers as a fifth:
+//
+//   | lines 0, 4, 8, ... | lines 1, 5, 9, ... | lines 2, 6, ... | lines 3, 7, ... | headers |
+//
+// A core's prefetchers keep only so many reads under way for one stream, so several fill the memory bus better.
 //
 // Activations are rounded to int8 in blocks of at most 64 inputs, and lie in tiles of up to 6 rows:
 //
@@ -24,6 +30,8 @@ namespace inc {
 
 constexpr int kPanel = 32;
 constexpr int kLine = 4 * kPanel;
+constexpr int kStreams = 4;
+constexpr int kPrefetchBytes = 512;  // In each stream.
 constexpr int kTileRows = 6;
 constexpr int kMaxBlock = 64;
 
@@ -43,19 +51,40 @@ struct Weight {
   int64_t block() const { return std::min<int64_t>(group & -group, kMaxBlock); }
   int64_t scale_bytes() const { return kPanel * size_of(scale_type); }
   int64_t header_bytes() const { return scale_bytes() + (asymmetric ? kPanel : 0); }
-  int64_t group_bytes() const { return header_bytes() + group * bits / 8 * kPanel; }
-  int64_t panel_bytes() const { return groups() * group_bytes(); }
-  uint8_t* header(int64_t panel, int64_t index) const { return data + panel * panel_bytes() + index * group_bytes(); }
+  int64_t group_lines() const { return group * bits / 32; }
+  // Of one panel in one stream.
+  int64_t run_bytes() const { return ceil_div(groups() * group_lines(), kStreams) * kLine; }
+  // The gap keeps long streams out of each other's cache sets.
+  int64_t stream_bytes() const { return panels() * run_bytes() + (panels() * run_bytes() < 16384 ? 0 : 5 * kLine); }
+  int64_t bytes() const { return kStreams * stream_bytes() + panels() * groups() * header_bytes(); }
+};
 
-  float scale(const uint8_t* header, int lane) const { return read_float(header, scale_type, lane); }
-  int zero(const uint8_t* header, int lane) const {
-    return asymmetric ? header[scale_bytes() + lane] : 1 << (bits - 1);
+// Where one panel lies.
+struct Panel {
+  Panel(const Weight& weight, int64_t index)
+      : bits(weight.bits),
+        scale_type(weight.scale_type),
+        asymmetric(weight.asymmetric),
+        header_bytes(weight.header_bytes()),
+        stream_bytes(weight.stream_bytes()),
+        lines(weight.data + index * weight.run_bytes()),
+        headers(weight.data + kStreams * stream_bytes + index * weight.groups() * header_bytes) {}
+
+  int64_t bits;
+  FloatType scale_type;
+  int64_t asymmetric, header_bytes, stream_bytes;
+  uint8_t *lines, *headers;
+
+  uint8_t* line(uint64_t index) const { return lines + index % kStreams * stream_bytes + index / kStreams * kLine; }
+  uint8_t* header(int64_t group) const { return headers + group * header_bytes; }
+
+  float scale(int64_t group, int lane) const { return read_float(header(group), scale_type, lane); }
+  int zero(int64_t group, int lane) const {
+    return asymmetric ? header(group)[header_bytes - kPanel + lane] : 1 << (bits - 1);
   }
-  // `input` counts from the start of the group.
-  int code(const uint8_t* header, int lane, int64_t input) const {
-    const uint8_t* word = header + header_bytes() + lane * 4;
-    if (bits == 8) return word[input / 4 * kLine + input % 4];
-    return word[input / 8 * kLine + input % 4] >> (input & 4) & 15;
+  int code(int lane, uint64_t input) const {
+    if (bits == 8) return line(input / 4)[lane * 4 + input % 4];
+    return line(input / 8)[lane * 4 + input % 4] >> (input & 4) & 15;
   }
 };
 

@@ -6,42 +6,56 @@ namespace inc {
 // Below this many multiplications, waking a second thread costs more than it gives.
 constexpr int64_t kSmallestThreadedWork = 1 << 17;
 
-void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, bool rounded, const Stage& stage,
-                  float* values, const void* x, void* y, int64_t rows, FloatType type) {
-  alignas(64) float sums[kMaxRows * kPanel];
-  const Weight& weight = linear.weight;
-  const int64_t size = size_of(type);
-  for (int64_t first = 0; first < rows;) {
-    const Activations staged = stage.view(weight, rounded, rows_in_pass(rows - first));
-    stage_rows(kernels, member, staged, weight.inputs, values, [&](int64_t row, float* to) {
-      kernels.widen(static_cast<const uint8_t*>(x) + (first + row) * weight.inputs * size, type, weight.inputs, to);
-    });
-    member.share(weight.panels(), [&](int64_t panel) {
-      const int64_t lanes = multiply(kernels, linear, panel, staged, sums);
-      for (int64_t row = 0; row < staged.rows; ++row) {
-        uint8_t* to = static_cast<uint8_t*>(y) + ((first + row) * weight.outputs + panel * kPanel) * size;
-        kernels.narrow(sums + row * kPanel, lanes, type, to);
-      }
-    });
-    first += staged.rows;
+static void subtract_rounded(const Activations& x, int64_t index, float* values) {
+  const RoundedRow row = x.row(index);
+  for (int64_t first = 0; first < x.width; first += x.block) {
+    const float scale = row.block(first / x.block).scale;
+    for (int64_t input = first; input < first + x.block; ++input) values[input] -= row.code(input) * scale;
   }
 }
 
-// `bias` is float32 or null. With `rounded`, x is rounded to int8 first.
+void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, Rounding rounding, const Stage& stage,
+                  float* values, const void* x, void* y, int64_t rows, FloatType type) {
+  static_assert(kTileRows % 2 == 0, "A row and its remainder are staged by one thread, in that order.");
+  alignas(64) float sums[kMaxRows * kPanel];
+  const Weight& weight = linear.weight;
+  const int64_t size = size_of(type), terms = rounding == kTwice ? 2 : 1;
+  for (int64_t first = 0; first < rows;) {
+    const Activations room = stage.view(weight, rounding, rows_in_pass((rows - first) * terms));
+    const Activations staged = stage_rows(
+        kernels, member, room, weight.inputs, values, [&](const Activations& filling, int64_t row, float* to) {
+          if (row % terms) return subtract_rounded(filling, row - 1, to);
+          kernels.widen(static_cast<const uint8_t*>(x) + (first + row / terms) * weight.inputs * size, type,
+                        weight.inputs, to);
+        });
+    member.share(weight.panels(), [&](int64_t panel) {
+      const int64_t lanes = multiply(kernels, linear, panel, staged, sums, terms);
+      for (int64_t row = 0; row < staged.rows / terms; ++row) {
+        float* const result = sums + row * terms * kPanel;
+        for (int lane = 0; terms == 2 && lane < kPanel; ++lane) result[lane] += result[kPanel + lane];
+        kernels.narrow(result, lanes, type,
+                       static_cast<uint8_t*>(y) + ((first + row) * weight.outputs + panel * kPanel) * size);
+      }
+    });
+    first += staged.rows / terms;
+  }
+}
+
+// `bias` is float32 or null.
 INC_EXPORT int inc_linear(const Weight* weight, const uint8_t* bias, const void* x, void* y, int64_t rows, int type,
-                          int rounded, int threads) {
+                          int rounding, int threads) {
   return guarded([&] {
     if (rows * weight->inputs * weight->outputs < kSmallestThreadedWork) threads = 1;
     thread_local Stage own_stage;
     thread_local Scratch<float> own_rows;
-    own_stage.reserve(*weight, rounded, std::min<int64_t>(rows, kMaxRows));
+    own_stage.reserve(*weight, rounding, stage_room(2 * rows, threads));
     own_rows.reserve(threads * weight->padded_inputs());
     // Inside the team, those two names would mean each thread's own.
     const Stage& stage = own_stage;
     float* const values = own_rows.data();
     const Kernels& kernels = active_kernels();
     run_team(threads, [&](Member& member) {
-      apply_linear(kernels, member, {*weight, {bias, kFloat32}}, rounded, stage,
+      apply_linear(kernels, member, {*weight, {bias, kFloat32}}, static_cast<Rounding>(rounding), stage,
                    values + member.index * weight->padded_inputs(), x, y, rows, static_cast<FloatType>(type));
     });
   });

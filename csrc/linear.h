@@ -21,6 +21,10 @@ struct Linear {
   Vector bias;
 };
 
+// What is done to activations. Mirrored by weight.py.
+// kTwice rounds what the first rounding lost into a second row: about 15 bits, for twice the arithmetic.
+enum Rounding : int64_t { kNone = 0, kOnce = 1, kTwice = 2 };
+
 // Memory for activations, in the form that a weight takes them.
 class Stage {
  public:
@@ -52,28 +56,48 @@ inline void stage_values(const Kernels& kernels, const float* values, const Acti
   }
 }
 
-// Stages all rows of `x`. fill(row, values) writes a row's `inputs` values; `values` has room for `x.width`.
+// How many rows a stage must hold for `stage_rows`.
+inline int64_t stage_room(int64_t rows, int threads) {
+  return std::max<int64_t>(std::min<int64_t>(rows, kMaxRows), threads * kTileRows);
+}
+
+// Stages the rows of `room`. fill(x, row, values) writes a row's `inputs` values; `values` has room for a padded row.
 template <class Fill>
-void stage_rows(const Kernels& kernels, Member& member, const Activations& x, int64_t inputs, float* values,
-                const Fill& fill) {
-  member.share(ceil_div(x.rows, kTileRows), [&](int64_t tile) {
+Activations stage_rows(const Kernels& kernels, Member& member, const Activations& room, int64_t inputs, float* values,
+                       const Fill& fill) {
+  // Each member stages a single tile for itself, sooner than they could meet over one copy.
+  const bool alone = room.rows <= kTileRows;
+  const Activations x = alone ? room.part(member.index * kTileRows, room.rows) : room;
+  const auto stage_tile = [&](int64_t tile) {
     for (int64_t row = tile * kTileRows; row < std::min(x.rows, (tile + 1) * kTileRows); ++row) {
-      fill(row, values);
+      fill(x, row, values);
       std::fill(values + inputs, values + x.width, 0.f);
       stage_values(kernels, values, x, row, 0, x.width);
     }
-  });
+  };
+  alone ? stage_tile(0) : member.share(ceil_div(x.rows, kTileRows), stage_tile);
+  return x;
 }
 
-// sums [x.rows, kPanel] = x times one panel, plus the bias. Returns how many of the panel's outputs are real.
-inline int64_t multiply(const Kernels& kernels, const Linear& linear, int64_t panel, const Activations& x,
-                        float* sums) {
+// Starts the first reads of this member's part of a weight, which then overlap with what comes before the product.
+inline void prefetch_start(const Weight& weight, const Member& member) {
+  const Panel panel(weight, weight.panels() * member.index / member.count);
+  for (int offset = 0; offset < kPrefetchBytes; offset += 64) {
+    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(panel.line(stream) + offset);
+    __builtin_prefetch(panel.headers + offset);
+  }
+}
+
+// sums [x.rows, kPanel] = x times one panel, plus the bias on every `terms`th row.
+// Returns how many of the panel's outputs are real.
+inline int64_t multiply(const Kernels& kernels, const Linear& linear, int64_t panel, const Activations& x, float* sums,
+                        int64_t terms = 1) {
   (x.floats ? kernels.multiply_floats : kernels.multiply_rounded)(linear.weight, panel, x, sums);
   const int64_t lanes = std::min<int64_t>(kPanel, linear.weight.outputs - panel * kPanel);
   if (linear.bias.data) {
     float bias[kPanel] = {};
     kernels.widen(linear.bias.data + panel * kPanel * size_of(linear.bias.type), linear.bias.type, lanes, bias);
-    for (float* row = sums; row < sums + x.rows * kPanel; row += kPanel) {
+    for (float* row = sums; row < sums + x.rows * kPanel; row += terms * kPanel) {
       for (int lane = 0; lane < kPanel; ++lane) row[lane] += bias[lane];
     }
   }
@@ -81,8 +105,8 @@ inline int64_t multiply(const Kernels& kernels, const Linear& linear, int64_t pa
 }
 
 // y [rows, outputs] = x [rows, inputs] times the weight, both of `type`. Every member of the team calls it, with a
-// stage reserved for up to kMaxRows, and `values` of its own for one row.
-void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, bool rounded, const Stage& stage,
+// stage reserved for `stage_room` of twice the rows, and `values` of its own for one row.
+void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, Rounding rounding, const Stage& stage,
                   float* values, const void* x, void* y, int64_t rows, FloatType type);
 
 }  // namespace inc

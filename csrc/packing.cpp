@@ -1,7 +1,5 @@
 // Between the neutral form of a weight (each row one little-endian bit stream) and the panels of layout.h.
-#include "packing.h"
-
-#include "kernels.h"
+#include "layout.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -17,30 +15,52 @@ INC_INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
 INC_INLINE uint32_t interleave(uint32_t word) { return swap_bits(swap_bits(word, 0x0000ff00, 8), 0x00f000f0, 4); }
 INC_INLINE uint32_t deinterleave(uint32_t word) { return swap_bits(swap_bits(word, 0x00f000f0, 4), 0x0000ff00, 8); }
 
-// Copies one group of one panel in either direction. Padding is all zeros, scales included.
+// Copies one panel in either direction. Padding is all zeros, scales included.
 template <bool kPack>
-void copy_group(const Weight& weight, int64_t panel, int64_t group, uint32_t* words, uint8_t* scales, uint8_t* zeros) {
-  const int64_t row_words = ceil_div(weight.inputs * weight.bits, 32), group_words = weight.group * weight.bits / 32;
-  const int64_t lanes = std::min<int64_t>(kPanel, weight.outputs - panel * kPanel);
-  const int64_t lines = std::min(group_words, row_words - group * group_words);
-  const int64_t scale_size = size_of(weight.scale_type), groups = weight.groups();
-  const auto copy = [](auto& neutral, auto& packed) { kPack ? packed = neutral : neutral = packed; };
+void copy_panel(const Weight& weight, int64_t index, uint32_t* words, uint8_t* scales, uint8_t* zeros) {
+  const Panel panel(weight, index);
+  const int64_t row_words = ceil_div(weight.inputs * weight.bits, 32), groups = weight.groups();
+  const int64_t first = index * kPanel, lanes = std::min<int64_t>(kPanel, weight.outputs - first);
 
-  uint8_t* header = weight.header(panel, group);
-  uint8_t* packed_zeros = header + weight.scale_bytes();
-  uint32_t* packed = reinterpret_cast<uint32_t*>(header + weight.header_bytes());
-  if (kPack && (lanes < kPanel || lines < group_words)) std::memset(header, 0, weight.group_bytes());
-  for (int64_t lane = 0; lane < lanes; ++lane) {
-    const int64_t output = panel * kPanel + lane, place = output * groups + group;
-    for (int byte = 0; byte < scale_size; ++byte)
-      copy(scales[place * scale_size + byte], header[lane * scale_size + byte]);
-    if (zeros) copy(zeros[place], packed_zeros[lane]);
-    uint32_t* row = words + output * row_words + group * group_words;
-    for (int64_t line = 0; line < lines; ++line) copy(row[line], packed[line * kPanel + lane]);
-    for (int64_t line = 0; !kPack && weight.bits == 4 && line < lines; ++line) row[line] = deinterleave(row[line]);
+  const auto copy_header = [&](auto* neutral, int64_t offset) {
+    for (int64_t group = 0; group < groups; ++group) {
+      auto* packed = reinterpret_cast<decltype(neutral)>(panel.header(group) + offset);
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        auto& value = neutral[(first + lane) * groups + group];
+        kPack ? packed[lane] = value : value = packed[lane];
+      }
+      if (kPack) std::fill(packed + lanes, packed + kPanel, 0);
+    }
+  };
+  if (weight.scale_type == kFloat32) {
+    copy_header(reinterpret_cast<uint32_t*>(scales), 0);
+  } else {
+    copy_header(reinterpret_cast<uint16_t*>(scales), 0);
   }
-  if (kPack && weight.bits == 4) {
-    for (int64_t word = 0; word < lines * kPanel; ++word) packed[word] = interleave(packed[word]);
+  if (zeros) copy_header(zeros, weight.scale_bytes());
+
+  // Through a square of words, so that both sides are touched a cache line at a time.
+  constexpr int kSquareLines = 16;
+  const int64_t lines = groups * weight.group_lines();
+  for (int64_t start = 0; start < lines; start += kSquareLines) {
+    uint32_t square[kSquareLines][kPanel] = {};
+    const int64_t count = std::min<int64_t>(kSquareLines, lines - start), real = std::min(count, row_words - start);
+    for (int64_t line = 0; !kPack && line < count; ++line) {
+      std::memcpy(square[line], panel.line(start + line), kLine);
+      for (int lane = 0; weight.bits == 4 && lane < kPanel; ++lane)
+        square[line][lane] = deinterleave(square[line][lane]);
+    }
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      uint32_t* row = words + (first + lane) * row_words + start;
+      for (int64_t line = 0; line < real; ++line)
+        kPack ? square[line][lane] = row[line] : row[line] = square[line][lane];
+    }
+    for (int64_t line = 0; kPack && line < count; ++line) {
+      if (weight.bits == 4) {
+        for (int lane = 0; lane < kPanel; ++lane) square[line][lane] = interleave(square[line][lane]);
+      }
+      std::memcpy(panel.line(start + line), square[line], kLine);
+    }
   }
 }
 
@@ -48,31 +68,32 @@ template <bool kPack>
 Status copy_weight(const Weight& weight, uint32_t* words, uint8_t* scales, uint8_t* zeros, int threads) {
   return guarded([&] {
     run_team(threads, [&](Member& member) {
-      member.share(weight.panels(), [&](int64_t panel) {
-        for (int64_t group = 0; group < weight.groups(); ++group) {
-          copy_group<kPack>(weight, panel, group, words, scales, zeros);
-        }
-      });
+      if (kPack) {
+        // Each fresh huge page is touched by one thread first. Two that met on one would both clear it.
+        constexpr int64_t kHugePage = 2 << 20;
+        member.share(ceil_div(weight.bytes(), kHugePage),
+                     [&](int64_t page) { weight.data[std::min((page + 1) * kHugePage, weight.bytes()) - 1] = 0; });
+      }
+      member.share(weight.panels(), [&](int64_t panel) { copy_panel<kPack>(weight, panel, words, scales, zeros); });
     });
   });
 }
 
-}  // namespace
-
 void dequantize_row(const Weight& weight, int64_t output, float* values) {
+  const Panel panel(weight, output / kPanel);
   const int lane = output % kPanel;
-  for (int64_t first = 0; first < weight.inputs; first += weight.group) {
-    const uint8_t* header = weight.header(output / kPanel, first / weight.group);
-    const float scale = weight.scale(header, lane);
-    const int zero = weight.zero(header, lane);
-    const int64_t count = std::min(weight.group, weight.inputs - first);
-    for (int64_t input = 0; input < count; ++input) {
-      values[first + input] = (weight.code(header, lane, input) - zero) * scale;
-    }
+  for (int64_t group = 0; group < weight.groups(); ++group) {
+    const float scale = panel.scale(group, lane);
+    const int zero = panel.zero(group, lane);
+    const int64_t end = std::min((group + 1) * weight.group, weight.inputs);
+    for (int64_t input = group * weight.group; input < end; ++input)
+      values[input] = (panel.code(lane, input) - zero) * scale;
   }
 }
 
-INC_EXPORT int64_t inc_packed_bytes(const Weight* weight) { return weight->panels() * weight->panel_bytes(); }
+}  // namespace
+
+INC_EXPORT int64_t inc_packed_bytes(const Weight* weight) { return weight->bytes(); }
 
 // words [outputs, ceil(inputs * bits / 32)]; scales and zeros [outputs, groups], zeros null if symmetric.
 INC_EXPORT int inc_pack(const Weight* weight, uint32_t* words, uint8_t* scales, uint8_t* zeros, int threads) {

@@ -15,6 +15,12 @@ def notices(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name == logger.name]
 
 
+@pytest.fixture
+def general_path(monkeypatch):
+    """Models run their own code, which is exact. tests/runtime holds the native path against that."""
+    monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
+
+
 @pytest.fixture(scope="session")
 def float_folder(tmp_path_factory):
     """A tiny Llama with a tied head, and its tokenizer. Tests share it, so copy it before changing it."""

@@ -8,6 +8,7 @@ from tests.tiny import DECODERS, MIXTURES, logits_of, relative_error, tiny_model
 
 METHODS = {"rtn": {}, "gptq": {"quant_method": "gptq", "num_samples": 4, "seq_len": 24}}
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+pytestmark = pytest.mark.usefixtures("general_path")
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -24,6 +24,7 @@ def test_a_new_process_imports_from_optimum_intel_and_gets_the_same_logits(quant
     program = f"""
 import torch
 from optimum.intel import INCModelForCausalLM, INCQuantizer, INCWeightQuantizationConfig
+torch.set_grad_enabled(False)
 torch.set_num_threads({torch.get_num_threads()})
 torch.save(INCModelForCausalLM.from_pretrained("model")(torch.load("ids.pt")).logits, "logits.pt")
 """

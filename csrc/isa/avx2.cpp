@@ -18,8 +18,9 @@ struct Dot {
 
   static INC_INLINE Ints start(const Block& block) { return broadcast(block.centering); }
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
-    sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)codes));
-    asm("" : "+x"(sums));  // Or the compiler regroups the additions, and runs out of registers.
+    // A tile fills all 16 registers. Given intrinsics, compilers regroup the additions, and spill.
+    Ints pairs;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=x"(pairs) : "x"(weights), "x"(codes));
     return sums;
   }
   static INC_INLINE Ints finish(Ints sums, int factor) {

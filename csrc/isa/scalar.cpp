@@ -32,16 +32,17 @@ void round(const float* values, const Activations& x, int64_t index, int64_t fir
 
 // `block_product(row, first, steps)` multiplies the block that starts at input `first` by the unscaled weights.
 template <class BlockProduct>
-void multiply(const Weight& weight, int64_t panel, const Activations& x, float* sums, BlockProduct block_product) {
+void multiply(const Weight& weight, int64_t index, const Activations& x, float* sums, BlockProduct block_product) {
+  const Panel panel(weight, index);
   std::fill_n(sums, x.rows * kPanel, 0.f);
   for (int64_t first = 0; first < x.width; first += x.block) {
-    const uint8_t* header = weight.header(panel, first / weight.group);
+    const int64_t group = first / weight.group;
     for (int lane = 0; lane < kPanel; ++lane) {
       int steps[kMaxBlock];
       for (int input = 0; input < x.block; ++input) {
-        steps[input] = weight.code(header, lane, first % weight.group + input) - weight.zero(header, lane);
+        steps[input] = panel.code(lane, first + input) - panel.zero(group, lane);
       }
-      const float scale = weight.scale(header, lane);
+      const float scale = panel.scale(group, lane);
       for (int64_t row = 0; row < x.rows; ++row) sums[row * kPanel + lane] += scale * block_product(row, first, steps);
     }
   }

@@ -31,9 +31,11 @@ class Attention {
     if (step_.tokens > 1) remember_all();
     if (!wanted.rows) return;
     attend_all(wanted);
-    const Activations x = pass_.space.outer.view(layer_.out.weight, pass_.decoder.rounded, wanted.rows);
-    stage_rows(pass_.kernels, pass_.member, x, layer_.heads * size_, pass_.own_row(),
-               [&](int64_t row, float* values) { merge(wanted.first + row, values); });
+    prefetch_start(layer_.out.weight, pass_.member);
+    const Activations room = pass_.space.outer.view(layer_.out.weight, pass_.decoder.rounded, wanted.rows);
+    const Activations x =
+        stage_rows(pass_.kernels, pass_.member, room, layer_.heads * size_, pass_.own_row(),
+                   [&](const Activations&, int64_t row, float* values) { merge(wanted.first + row, values); });
     wanted.add_branch(layer_.attention_out_norm, layer_.residual_scale, [&](int64_t panel, const auto& add) {
       alignas(64) float sums[kMaxRows * kPanel];
       multiply(pass_.kernels, layer_.out, panel, x, sums);
@@ -140,7 +142,7 @@ class Attention {
     }
     const float scale = layer_.attention_scale;
     std::transform(vectors, vectors + count * size_, vectors, [=](float value) { return value * scale; });
-    const uint8_t* mask = step_.mask ? step_.mask + first_row / step_.tokens * (step_.past + step_.tokens) : nullptr;
+    const uint8_t* mask = step_.mask ? step_.mask + first_row / step_.tokens * step_.mask_width : nullptr;
     // An empty split must not so much as look at the page that another is writing.
     if (firsts[0] == ends[0]) std::fill_n(firsts, count, 0), std::fill_n(ends, count, 0);
     Softmax softmaxes[kMaxQueries];
@@ -182,8 +184,8 @@ class Attention {
 }  // namespace
 
 void reserve_attention(const Decoder& decoder, const Layer& layer, int64_t rows, int threads, Workspace& space) {
-  space.outer.reserve(layer.projections[0].weight, decoder.rounded, rows);
-  space.outer.reserve(layer.out.weight, decoder.rounded, rows);
+  space.outer.reserve(layer.projections[0].weight, decoder.rounded, stage_room(rows, threads));
+  space.outer.reserve(layer.out.weight, decoder.rounded, stage_room(rows, threads));
   space.projected.reserve(rows * projected_width(layer));
   const int64_t split_rows = std::min(rows, ceil_div(kEnoughItemsEach * threads, layer.key_heads));
   const int64_t results = std::max(rows, split_rows * threads) * layer.heads;

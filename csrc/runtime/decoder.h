@@ -31,9 +31,10 @@ struct Layer {
 
 struct Decoder {
   const Layer* layers;
-  int64_t layer_count, width, rounded;
+  int64_t width, rounded;
   Norm final_norm;
   Linear head;
+  Rounding head_rounding;
 };
 
 struct Rotary {
@@ -47,11 +48,11 @@ struct LayerCache {
 };
 
 struct Step {
-  int64_t batch, tokens, past;
+  int64_t batch, tokens, past, mask_width;
   int64_t kept;  // How many tokens at the end of each sequence have their results wanted.
   int64_t first_layer, end_layer;
   float* hidden;        // [batch * tokens, width]: the embeddings, changed in place.
-  const uint8_t* mask;  // [batch, past + tokens], or null.
+  const uint8_t* mask;  // [batch, mask_width], or null.
   const Rotary* rotaries;
   const LayerCache* caches;
   float* normed;  // [batch * kept, width]

@@ -82,9 +82,9 @@ void expand(const Pass& pass, const Layer& layer, const Mlp& mlp, int64_t first,
 
 }  // namespace
 
-void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, Workspace& space) {
+void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, int threads, Workspace& space) {
   const int64_t count = rows * layer.chosen_experts;
-  space.outer.reserve(layer.mlps->gate.weight, decoder.rounded, count);
+  space.outer.reserve(layer.mlps->gate.weight, decoder.rounded, std::max(count, stage_room(rows, threads)));
   space.inner.reserve(layer.mlps->down.weight, decoder.rounded, count);
   if (!layer.router.data) return;
   space.normed.reserve(rows * decoder.width);
@@ -110,6 +110,7 @@ void run_mlp(const Pass& pass, const Layer& layer) {
     expand(pass, layer, *share.mlp, first, std::min<int64_t>(kMaxBlock, inner.width - first),
            x.part(share.first, share.count), inner.part(share.first, share.count));
   });
+  prefetch_start(shares->mlp->down.weight, pass.member);
   pass.add_branch(layer.mlp_out_norm, layer.residual_scale, [&](int64_t panel, const auto& add) {
     alignas(64) float sums[kMaxRows * kPanel];
     for (const Share* share = shares; share < shares + share_count; ++share) {

@@ -46,10 +46,11 @@ struct Pass {
 
   // Normalizes the hidden states, and stages them for `weight`.
   Activations stage_normed(const Norm& norm, const Weight& weight) const {
-    const Activations x = space.outer.view(weight, decoder.rounded, rows);
-    stage_rows(kernels, member, x, decoder.width, own_row(),
-               [&](int64_t row, float* values) { ops().normalize(norm, hidden(row), decoder.width, values); });
-    return x;
+    prefetch_start(weight, member);
+    return stage_rows(kernels, member, space.outer.view(weight, decoder.rounded, rows), decoder.width, own_row(),
+                      [&](const Activations&, int64_t row, float* values) {
+                        ops().normalize(norm, hidden(row), decoder.width, values);
+                      });
   }
 
   // Adds a branch to the hidden states, through `norm` if there is one.
@@ -80,7 +81,7 @@ struct Pass {
 };
 
 void reserve_attention(const Decoder& decoder, const Layer& layer, int64_t rows, int threads, Workspace& space);
-void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, Workspace& space);
+void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, int threads, Workspace& space);
 
 // All rows of `pass` enter the cache, but only those of `wanted`, a part of it, go on.
 void run_attention(const Pass& pass, const Pass& wanted, int64_t layer_index);

@@ -9,9 +9,9 @@ void reserve(const Decoder& decoder, const Step& step, int threads, Workspace& s
   space.row_room = ceil_div(decoder.width, kPanel) * kPanel;
   for (int64_t index = step.first_layer; index < step.end_layer; ++index) {
     reserve_attention(decoder, decoder.layers[index], rows, threads, space);
-    reserve_mlp(decoder, decoder.layers[index], rows, space);
+    reserve_mlp(decoder, decoder.layers[index], rows, threads, space);
   }
-  if (step.logits) space.outer.reserve(decoder.head.weight, decoder.rounded, rows);
+  if (step.logits) space.outer.reserve(decoder.head.weight, decoder.head_rounding, stage_room(2 * rows, threads));
   space.branch.reserve(rows * decoder.width);
   space.own_rows.reserve(threads * space.row_room);
 }
@@ -53,7 +53,7 @@ INC_EXPORT int inc_step(const Decoder* decoder, const Step* step, int threads) {
         run_pass(pass);
       }
       if (!step->logits) return;
-      apply_linear(kernels, member, decoder->head, decoder->rounded, space.outer, pass.own_row(), step->normed,
+      apply_linear(kernels, member, decoder->head, decoder->head_rounding, space.outer, pass.own_row(), step->normed,
                    step->logits, step->batch * step->kept, kFloat32);
     });
   });

@@ -57,38 +57,64 @@ INC_INLINE void weigh(const Queries& queries, int64_t query, int64_t start, int6
   softmax = {peak, softmax.total + sum_of(totals)};
 }
 
-template <int kRows, int kAhead>
-void attend_tile(const HeadCache& cache, const Queries& queries, int64_t query, int64_t start, int64_t end, float* sums,
-                 Softmax* softmaxes) {
+// Fetches keys and values side by side, a fixed way ahead of their use: two streams fill the bus better than one.
+struct CachePrefetch {
+  const char *keys, *values;
+  int64_t offset, end;
+
+  INC_INLINE void operator()(int64_t bytes_used) {
+    if (offset >= end) return;
+    for (int64_t line = 0; line < bytes_used / 2; line += 64) {
+      __builtin_prefetch(keys + offset + line);
+      __builtin_prefetch(values + offset + line);
+    }
+    offset += bytes_used / 2;
+  }
+};
+
+template <int kRows, class Prefetch>
+__attribute__((noinline)) Prefetch attend_tile(const HeadCache& cache, const Queries& queries, int64_t query,
+                                               int64_t start, int64_t end, float* sums, Softmax* softmaxes,
+                                               Prefetch prefetch) {
   alignas(64) float scores[kRows][kStretchTokens];
   const int64_t size = cache.size, width = ceil_div(end - start, kPage) * kPage;
   for (int64_t page = 0; page < width; page += kPage) {
     INC_UNROLL for (int row = 0; row < kRows; ++row) {
       INC_UNROLL for (int lane = 0; lane < kPage; lane += kLanes) store(&scores[row][page + lane], Floats{});
     }
-    float_tiles<kRows, kAhead>(queries.vectors + query * size, size, cache.keys + (start + page) * size, kPage, size,
-                               &scores[0][page], kStretchTokens);
+    float_tiles<kRows>(queries.vectors + query * size, size, cache.keys + (start + page) * size, kPage, size,
+                       &scores[0][page], kStretchTokens, prefetch);
   }
   for (int row = 0; row < kRows; ++row) {
     weigh(queries, query + row, start, width, scores[row], softmaxes[query + row], sums + (query + row) * size, size);
   }
-  float_tiles<kRows, kAhead>(scores[0], kStretchTokens, cache.values + start * size, size, end - start,
-                             sums + query * size, size);
+  float_tiles<kRows>(scores[0], kStretchTokens, cache.values + start * size, size, end - start, sums + query * size,
+                     size, prefetch);
+  return prefetch;
 }
 
 void attend(const HeadCache& cache, const Queries& queries, float* sums, Softmax* softmaxes) {
   for (int64_t index = 0; index < queries.count * cache.size; index += kLanes) store(sums + index, Floats{});
   for (int64_t query = 0; query < queries.count; ++query) softmaxes[query] = {kHidden, 0};
-  for (int64_t start = queries.first[0] / kPage * kPage; start < queries.end[queries.count - 1];
-       start += kStretchTokens) {
+  const int64_t begin = queries.first[0] / kPage * kPage, last = queries.end[queries.count - 1];
+  // A few queries wait for memory, not arithmetic. Short stretches keep what is fetched ahead in the first-level cache.
+  const int64_t stretch = queries.count <= kTileRows ? kStretchTokens / 2 : kStretchTokens,
+                token_bytes = 2 * cache.size;
+  CachePrefetch prefetch = {(const char*)cache.keys, (const char*)cache.values, begin * token_bytes,
+                            ceil_div(last, kPage) * kPage * token_bytes};
+  for (int64_t bytes = 0; bytes < stretch / 2 * token_bytes; bytes += 64) prefetch(128);
+  for (int64_t start = begin; start < last; start += stretch) {
     for (int64_t query = 0; query < queries.count; query += kTileRows) {
       with_constant<kTileRows>(queries.count - query, [&](auto rows) {
         const int64_t first = std::max(start, queries.first[query] / kPage * kPage);
-        const int64_t end = std::min(start + kStretchTokens, queries.end[query + rows - 1]);
+        const int64_t end = std::min(start + stretch, queries.end[query + rows - 1]);
         if (first >= end) return;
         // The first tile brings the stretch in from memory; the others find it in the cache.
-        (query ? attend_tile<rows, 0> : attend_tile<rows, kPrefetchBytes>)(cache, queries, query, first, end, sums,
-                                                                           softmaxes);
+        if (query == 0) {
+          prefetch = attend_tile<rows>(cache, queries, query, first, end, sums, softmaxes, prefetch);
+        } else {
+          attend_tile<rows>(cache, queries, query, first, end, sums, softmaxes, NoPrefetch{});
+        }
       });
     }
   }

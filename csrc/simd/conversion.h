@@ -23,11 +23,8 @@ void narrow(const float* from, int64_t count, FloatType type, void* to) {
   for (; index < count; ++index) write_float(to, type, index, from[index]);
 }
 
-INC_INLINE Floats load_scales(const Weight& weight, const uint8_t* header, int vector) {
-  return load_as(weight.scale_type, header, vector * kLanes);
-}
-
-INC_INLINE Floats load_zeros(const Weight& weight, const uint8_t* header, int vector) {
-  if (!weight.asymmetric) return splat(1 << (weight.bits - 1));
-  return to_floats(load_uint8(header + weight.scale_bytes() + vector * kLanes));
+template <int kBits>
+INC_INLINE Floats load_zeros(const Panel& panel, const uint8_t* header, int vector) {
+  if (!panel.asymmetric) return splat(1 << (kBits - 1));
+  return to_floats(load_uint8(header + panel.header_bytes - kPanel + vector * kLanes));
 }

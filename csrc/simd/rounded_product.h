@@ -6,35 +6,35 @@
 // into L1 and run every tile over it. Both do the same arithmetic in the same order, so a row's result does not depend
 // on its batch.
 
-#ifndef FEW
-#define FEW 4
-#endif
-#ifndef PF
-#define PF 2048
-#endif
-#ifndef STRETCH
-#define STRETCH 512
-#endif
-constexpr int kFewRows = FEW;
-constexpr int kPrefetchBytes = PF;
+constexpr int kFewRows = 4;
+constexpr int kStretchInputs = 512;
 
 template <int kBits>
 struct RoundedProduct {
   // Where the dot product takes nibbles only, an 8-bit weight is two planes of them.
   static constexpr int kPlanes = kBits == 8 && Dot::kNibblesOnly ? 2 : 1;
   static constexpr int kCenter = Dot::kCenter * (kPlanes == 2 ? 17 : 1);
-  static constexpr int kStepBytes = kBits * kPanel;  // Of a panel, for 8 inputs.
+  static constexpr int kStepLines = kBits / 4;  // A step is 8 inputs.
 
-  // One plane of inputs 0-3 (half 0) or 4-7 (half 1) of a step.
-  static INC_INLINE Ints unpack(const uint8_t* step, int vector, int half, int plane) {
-    const Ints words = load<Ints>(step + (kBits == 8 ? half * kLine : 0) + vector * kVectorBytes);
-    if (kBits == 8 && kPlanes == 1) return words;
-    return words >> 4 * (kBits == 4 ? half : plane) & 0x0f0f0f0f;
+  // The line that holds inputs 0-3 (half 0) or 4-7 (half 1) of a step, and one plane of them.
+  static constexpr int64_t line_of(int64_t step, int half) { return step * kStepLines + (kBits == 8 ? half : 0); }
+  static INC_INLINE Ints unpack(const uint8_t* words, int half, int plane) {
+    if (kBits == 8 && kPlanes == 1) return load<Ints>(words);
+    return load<Ints>(words) >> 4 * (kBits == 4 ? half : plane) & 0x0f0f0f0f;
   }
 
-  // Adds one block of kRows by kVectors to `sums`. weights(step, vector, half, plane) yields the unpacked codes.
-  template <int kRows, int kVectors, class Weights>
-  static INC_INLINE void add_block(const Weights& weights, int64_t steps, const Floats* scales, const Floats* offsets,
+  struct Factors {
+    Floats scale, offset;
+  };
+
+  static INC_INLINE Factors load_factors(const Panel& panel, FloatType type, const uint8_t* header, int vector) {
+    return {load_as(type, header, vector * kLanes), float(kCenter) - load_zeros<kBits>(panel, header, vector)};
+  }
+
+  // Adds one block of kRows by kVectors to `sums`, kSteps at a time.
+  // weights(first step, later step, vector, half, plane) yields the unpacked codes, and factors(vector) their Factors.
+  template <int kRows, int kVectors, int kSteps, class Weights, class GetFactors>
+  static INC_INLINE void add_block(const Weights& weights, const GetFactors& factors, int64_t steps,
                                    const int8_t* codes, const Block* blocks, float* sums) {
     constexpr int kColumns = kVectors * kPlanes;
     Ints dots[kRows][kColumns];
@@ -42,27 +42,31 @@ struct RoundedProduct {
       INC_UNROLL for (int column = 0; column < kColumns; ++column) dots[row][column] = Dot::start(blocks[row]);
     }
     int64_t step = 0;
-    do {
-      INC_UNROLL for (int half = 0; half < 2; ++half) {
+    const int8_t* x_at = codes;
+    _Pragma("GCC unroll 1") do {
+      INC_UNROLL for (int part = 0; part < 2 * kSteps; ++part) {
         Ints columns[kColumns];
         INC_UNROLL for (int column = 0; column < kColumns; ++column) {
-          columns[column] = weights(step, column / kPlanes, half, column % kPlanes);
+          columns[column] = weights(step, part / 2, column / kPlanes, part % 2, column % kPlanes);
         }
         INC_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Ints x = broadcast(codes + (step * kRows + row) * 8 + half * 4);
+          const Ints x = broadcast(x_at + (part / 2 * kRows + row) * 8 + part % 2 * 4);
           INC_UNROLL for (int column = 0; column < kColumns; ++column) {
             dots[row][column] = Dot::add(dots[row][column], columns[column], x);
           }
         }
       }
-    } while (++step < steps);
+      x_at += kSteps * kRows * 8;
+    }
+    while ((step += kSteps) < steps);
     INC_UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats sum = splat(blocks[row].sum), scale = splat(blocks[row].scale);
       INC_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const Factors& weight = factors(vector);
         Ints dot = Dot::finish(dots[row][vector * kPlanes], 1);
         if constexpr (kPlanes == 2) dot += Dot::finish(dots[row][vector * kPlanes + 1], 16);
         float* at = sums + row * kPanel + vector * kLanes;
-        store(at, load(at) + (to_floats(dot) + offsets[vector] * sum) * (scales[vector] * scale));
+        store(at, load(at) + (to_floats(dot) + weight.offset * sum) * (weight.scale * scale));
       }
     }
   }
@@ -70,121 +74,138 @@ struct RoundedProduct {
   // As many vectors as leave half of the registers for unpacking.
   static constexpr int few_rows_vectors(int rows) {
     int vectors = kPanelVectors;
-    while (vectors > 1 && rows * vectors * kPlanes > kRegisters / 2) vectors /= 2;
+    while (vectors > 1 && rows * vectors * kPlanes > kRegisters / (rows == 1 ? 4 : 2)) vectors /= 2;
     return vectors;
   }
 
-  template <int kRows>
-  static void few_rows(const Weight weight, int64_t panel, const Activations& x, float* __restrict sums) {
-    constexpr int kVectors = few_rows_vectors(kRows);
-    const int64_t steps = x.block / 8, group_blocks = weight.group / x.block, header_bytes = weight.header_bytes();
-    const uint8_t* at = weight.header(panel, 0);
+  // kUsual is for float16 scales and blocks of at least 32: those take a line from every stream, at fixed offsets.
+  template <int kRows, bool kUsual>
+  static __attribute__((noinline)) void few_rows(const Panel panel, int64_t group_blocks, const Activations x,
+                                                 float* __restrict sums) {
+    constexpr int kVectors = few_rows_vectors(kRows), kSteps = kUsual ? kStreams / kStepLines : 1;
+    const int64_t steps = x.block / 8;
+    const uint8_t* header = panel.headers;
     const int8_t* codes = x.codes;
     const Block* blocks = x.blocks;
-    for (int64_t group = weight.groups(); group > 0; --group) {
-      Floats scales[kPanelVectors], offsets[kPanelVectors];
-      INC_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        scales[vector] = load_scales(weight, at, vector);
-        offsets[vector] = float(kCenter) - load_zeros(weight, at, vector);
+    for (uint64_t first_step = 0, left = group_blocks; first_step < x.width / 8; first_step += steps) {
+      __builtin_prefetch(header + kPrefetchBytes);
+      __builtin_prefetch(header + kPrefetchBytes + 64);
+      INC_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
+        const auto weights = [&](uint64_t step, int later, int vector, int half, int plane) {
+          const uint8_t* line = kUsual ? panel.lines + (first_step + step) * (kStepLines * kLine / kStreams) +
+                                             line_of(later, half) * panel.stream_bytes
+                                       : panel.line(line_of(first_step + step, half));
+          const int offset = (first + vector) * kVectorBytes;
+          if (offset % 64 == 0 && plane == 0 && (kBits == 8 || half == 0)) {  // Once for each cache line.
+            __builtin_prefetch(line + offset + kPrefetchBytes);
+          }
+          return unpack(line + offset, half, plane);
+        };
+        const auto factors = [&](int vector) {
+          return load_factors(panel, kUsual ? kFloat16 : panel.scale_type, header, first + vector);
+        };
+        add_block<kRows, kVectors, kSteps>(weights, factors, steps, codes, blocks, sums + first * kLanes);
       }
-      __builtin_prefetch(at + kPrefetchBytes);
-      __builtin_prefetch(at + kPrefetchBytes + 64);
-      at += header_bytes;
-      for (int64_t block = 0; block < group_blocks; ++block) {
-        INC_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
-          const auto weights = [&](int64_t step, int vector, int half, int plane) {
-            const uint8_t* line = at + step * kStepBytes;
-            // Once for each cache line.
-            if ((first + vector) * kVectorBytes % 64 == 0 && plane == 0 && (kBits == 8 || half == 0)) {
-              __builtin_prefetch(line + half * kLine + (first + vector) * kVectorBytes + kPrefetchBytes);
-            }
-            return unpack(line, first + vector, half, plane);
-          };
-          add_block<kRows, kVectors>(weights, steps, scales + first, offsets + first, codes, blocks,
-                                     sums + first * kLanes);
-        }
-        at += steps * kStepBytes;
-        codes += steps * 8 * kRows;
-        blocks += kRows;
-      }
+      codes += steps * 8 * kRows;
+      blocks += kRows;
+      if (--left == 0) left = group_blocks, header += panel.header_bytes;
     }
   }
 
   // A tile is 6 rows by a strip of two registers: two vectors of outputs, or the two planes of one.
   static constexpr int kStripVectors = 2 / kPlanes, kStrips = kPanelVectors / kStripVectors;
-  static constexpr int kStretchSteps = STRETCH / 8 / kPlanes, kStretchBlocks = 16;
+  static constexpr int kStretchSteps = kStretchInputs / 8 / kPlanes, kStretchBlocks = 16;
 
   struct Strip {
     Ints codes[kStretchSteps][2][2];  // [step, half, column]
-    Floats scales[kStretchBlocks][kStripVectors], offsets[kStretchBlocks][kStripVectors];
+    Factors factors[kStretchBlocks][kStripVectors];
   };
 
-  // Unpacks `count` blocks from block `first` on. Returns the end of what it read.
-  static const uint8_t* unpack_stretch(const Weight weight, int64_t panel, int64_t first, int64_t count,
-                                       Strip* __restrict strips) {
-    const int64_t steps = weight.block() / 8, group_blocks = weight.group / weight.block();
-    const uint8_t* header = weight.header(panel, first / group_blocks);
-    int64_t place = first % group_blocks;
-    const uint8_t* at = header + weight.header_bytes() + place * steps * kStepBytes;
-    for (int64_t block = 0; block < count; ++block, ++place) {
-      if (place == group_blocks) place = 0, header = at, at += weight.header_bytes();
+  // Unpacks `count` blocks of `steps` each, from block `first` on.
+  static void unpack_stretch(const Panel panel, int64_t group_blocks, int64_t steps, int64_t first, int64_t count,
+                             Strip* __restrict strips) {
+    const uint8_t* header = panel.header(first / group_blocks);
+    for (int64_t block = 0, place = first % group_blocks; block < count; ++block) {
+      __builtin_prefetch(header + kPrefetchBytes);
+      __builtin_prefetch(header + kPrefetchBytes + 64);
       INC_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        Strip& strip = strips[vector / kStripVectors];
-        strip.scales[block][vector % kStripVectors] = load_scales(weight, header, vector);
-        strip.offsets[block][vector % kStripVectors] = float(kCenter) - load_zeros(weight, header, vector);
+        strips[vector / kStripVectors].factors[block][vector % kStripVectors] =
+            load_factors(panel, panel.scale_type, header, vector);
       }
-      for (int64_t step = block * steps; step < (block + 1) * steps; ++step, at += kStepBytes) {
+      if (++place == group_blocks) place = 0, header += panel.header_bytes;
+    }
+    for (int64_t step = 0; step < count * steps; ++step) {
+      INC_UNROLL for (int half = 0; half < 2; ++half) {
+        const uint8_t* line = panel.line(line_of(first * steps + step, half));
         INC_UNROLL for (int column = 0; column < kPanelVectors * kPlanes; ++column) {
-          INC_UNROLL for (int half = 0; half < 2; ++half) {
-            strips[column / 2].codes[step][half][column % 2] = unpack(at, column / kPlanes, half, column % kPlanes);
-          }
+          strips[column / 2].codes[step][half][column % 2] =
+              unpack(line + column / kPlanes * kVectorBytes, half, column % kPlanes);
         }
       }
     }
-    return at;
   }
 
-  // Prefetches `lines` cache lines from `ahead` on for each block.
+  // The next stretch arrives from memory in equal parts while the tiles work on this one.
+  struct Fetcher {
+    const uint8_t *at, *end;  // In the first stream.
+    int64_t stream_bytes, bytes_each;
+
+    INC_INLINE void advance() {
+      for (const uint8_t* stop = std::min(end, at + bytes_each); at < stop; at += 64) {
+        INC_UNROLL for (int stream = 0; stream < kStreams; ++stream)
+            __builtin_prefetch(at + stream * stream_bytes, 0, 2);
+      }
+    }
+  };
+
   template <int kRows>
   static __attribute__((noinline)) void tile(const Strip& strip, int64_t count, int64_t steps, const int8_t* codes,
-                                             const Block* blocks, float* __restrict sums, const uint8_t* ahead,
-                                             int64_t lines) {
+                                             const Block* blocks, float* sums, Fetcher& fetcher) {
     for (int64_t block = 0; block < count; ++block) {
-      for (int64_t line = 0; line < lines; ++line, ahead += 64) __builtin_prefetch(ahead, 0, 2);
-      const auto weights = [&](int64_t step, int vector, int half, int plane) {
+      if (fetcher.at < fetcher.end) fetcher.advance();
+      const auto weights = [&](int64_t step, int, int vector, int half, int plane) {
         return strip.codes[block * steps + step][half][vector + plane];
       };
-      add_block<kRows, kStripVectors>(weights, steps, strip.scales[block], strip.offsets[block],
-                                      codes + block * steps * 8 * kRows, blocks + block * kRows, sums);
+      const auto factors = [&](int vector) -> const Factors& { return strip.factors[block][vector]; };
+      add_block<kRows, kStripVectors, 1>(weights, factors, steps, codes + block * steps * 8 * kRows,
+                                         blocks + block * kRows, sums);
     }
   }
 
-  static void many_rows(const Weight& weight, int64_t panel, const Activations& x, float* sums) {
+  static void many_rows(const Panel& panel, int64_t group_blocks, const Activations& x, float* sums) {
     Strip strips[kStrips];
     const int64_t steps = x.block / 8, row_blocks = x.width / x.block;
     const int64_t stretches = ceil_div(row_blocks, std::min<int64_t>(kStretchBlocks, kStretchSteps / steps));
-    const int64_t stretch_blocks = ceil_div(row_blocks, stretches);
-    // The next stretch arrives from memory in equal parts while the tiles work on this one.
-    const int64_t lines = ceil_div(weight.panel_bytes(), 64 * row_blocks * kStrips * ceil_div(x.rows, kTileRows));
+    const int64_t stretch_blocks = ceil_div(row_blocks, stretches), block_bytes = steps * kStepLines * kLine / kStreams;
+    const int64_t bytes_each = ceil_div(block_bytes, 64 * kStrips * ceil_div(x.rows, kTileRows)) * 64;
     for (int64_t first = 0; first < row_blocks; first += stretch_blocks) {
       const int64_t count = std::min(stretch_blocks, row_blocks - first);
-      const uint8_t* ahead = unpack_stretch(weight, panel, first, count, strips);
+      unpack_stretch(panel, group_blocks, steps, first, count, strips);
+      const uint8_t* next = panel.lines + (first + count) * block_bytes;
+      Fetcher fetcher = {next, next + stretch_blocks * block_bytes, panel.stream_bytes, bytes_each};
       for (int64_t row = 0; row < x.rows; row += kTileRows) {
         with_constant<kTileRows>(x.rows - row, [&](auto rows) {
-          for (int strip = 0; strip < kStrips; ++strip, ahead += count * lines * 64) {
+          for (int strip = 0; strip < kStrips; ++strip) {
             tile<rows>(strips[strip], count, steps, x.codes + row * x.width + first * x.block * rows,
                        x.blocks + row * row_blocks + first * rows, sums + row * kPanel + strip * kStripVectors * kLanes,
-                       ahead, lines);
+                       fetcher);
           }
         });
       }
     }
   }
 
-  static void multiply(const Weight& weight, int64_t panel, const Activations& x, float* sums) {
-    for (int64_t index = 0; index < x.rows * kPanel; index += kLanes) store(sums + index, Floats{});
-    if (x.rows > kFewRows) return many_rows(weight, panel, x, sums);
-    with_constant<kFewRows>(x.rows, [&](auto rows) { few_rows<rows>(weight, panel, x, sums); });
+  static void multiply(const Weight& weight, int64_t index, const Activations& x, float* sums) {
+    const Panel panel(weight, index);
+    const int64_t group_blocks = weight.group / x.block;
+    for (int64_t at = 0; at < x.rows * kPanel; at += kLanes) store(sums + at, Floats{});
+    if (x.rows <= kFewRows && x.block >= 32 && weight.scale_type == kFloat16) {
+      with_constant<kFewRows>(x.rows, [&](auto rows) { few_rows<rows, true>(panel, group_blocks, x, sums); });
+    } else if (x.rows == 1) {
+      few_rows<1, false>(panel, group_blocks, x, sums);
+    } else {
+      many_rows(panel, group_blocks, x, sums);
+    }
   }
 };
 

@@ -3,6 +3,7 @@ import torch
 
 from optimum.intel.neural_compressor.algorithms.gptq import GptqOptions, gptq
 from optimum.intel.neural_compressor.algorithms.hessian import Hessian
+from optimum.intel.neural_compressor.algorithms.refine import refine
 from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
 from optimum.intel.neural_compressor.weight import Scheme
 
@@ -39,6 +40,16 @@ def test_outputs_on_new_inputs_are_much_closer_than_with_rounding_to_nearest(sch
     assert output_error(quantized, weight, new) < 0.5 * output_error(round_to_nearest(weight, scheme), weight, new)
 
 
+@pytest.mark.parametrize("scheme", [SCHEME, Scheme(4, 8, True), Scheme(4, -1, False)], ids=str)
+def test_refining_lowers_the_error_and_leaves_rows_of_zeros(scheme):
+    weight, x = torch.randn(48, 192), correlated(2000, 192)
+    weight[5] = 0
+    before = gptq(weight, hessian_of(x), scheme, torch.float16, GptqOptions(search=False))
+    after = refine(before, weight, hessian_of(x))
+    assert output_error(after, weight, x) < 0.97 * output_error(before, weight, x)
+    assert not after.dequantize()[5].any()
+
+
 def test_with_independent_inputs_it_is_rounding_to_nearest():
     weight = torch.randn(16, 64)
     quantized = gptq(weight, torch.diag(torch.rand(64) + 0.1), SCHEME, torch.float16, GptqOptions(search=False))
@@ -47,7 +58,9 @@ def test_with_independent_inputs_it_is_rounding_to_nearest():
 
 def test_the_block_size_does_not_change_the_result():
     weight, hessian = torch.randn(32, 128), hessian_of(correlated(1000, 128))
-    first, second = (gptq(weight, hessian, SCHEME, torch.float16, GptqOptions(block_size=size)) for size in (7, 128))
+    first, second = (
+        gptq(weight, hessian, SCHEME, torch.float16, GptqOptions(block_size=size, search=False)) for size in (7, 128)
+    )
     assert (first.codes() == second.codes()).float().mean() > 0.99
 
 

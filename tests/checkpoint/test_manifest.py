@@ -1,9 +1,11 @@
 """Transformers without this package reads our folders rightly, or not at all."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -42,7 +44,8 @@ def outcomes(tmp_path_factory):
         model = tiny_model(model_type, tie_word_embeddings=tied)
         convert_to_quantized_model(model, INCWeightQuantizationConfig(compute_dtype="fp32", **options))
         model.save_pretrained(root / name)
-        expected[name] = logits_of(model)
+        with mock.patch.dict(os.environ, OPTIMUM_INC_RUNTIME="0"):
+            expected[name] = logits_of(model)
     torch.save(token_ids(), root / "ids.pt")
     subprocess.run([sys.executable, Path(__file__).with_name("stock_loader.py"), root], check=True)
     results = torch.load(root / "results.pt")
@@ -64,7 +67,7 @@ def test_no_architecture_loads_with_wrong_weights(name, outcomes):
     assert isinstance(outcomes[name], str) or outcomes[name] < 1e-4
 
 
-def test_a_compressed_tensors_folder_of_someone_else_goes_the_usual_way(quantized, tmp_path):
+def test_a_compressed_tensors_folder_of_someone_else_goes_the_usual_way(quantized, general_path, tmp_path):
     model = quantized(compute_dtype="fp32", embedding_bits=16)
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -144,7 +144,7 @@ def test_a_folder_without_its_facts_still_loads_and_saves(model, folder, load, t
     assert torch.equal(logits_of(load(tmp_path / "again")), logits_of(model))
 
 
-def test_loading_makes_no_float_copy_of_a_weight(quantized, load, tmp_path):
+def test_loading_makes_no_float_copy_of_a_weight(quantized, load, general_path, tmp_path):
     sizes = [0]
 
     class Watch(TorchDispatchMode):

@@ -44,7 +44,7 @@ def matrix_of(folder):
 
 def test_the_bare_command_is_dynamic_int8(inc, float_folder):
     assert not inc("quantize", "-m", float_folder, "-o", "out").code
-    assert matrix_of("out").scheme == Scheme(8, -1, symmetric=True) and matrix_of("out").round_activations
+    assert matrix_of("out").scheme == Scheme(8, -1, symmetric=True) and matrix_of("out").rounding
     logits = [logits_of(INCModelForCausalLM.from_pretrained(folder)) for folder in ("out", float_folder)]
     assert 0 < relative_error(*logits) < 0.05
 

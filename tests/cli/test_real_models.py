@@ -9,6 +9,7 @@ import torch
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
 from optimum.intel.neural_compressor.text.tokenizer import require_tokenizer
+from tests.tiny import logits_of
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -18,15 +19,15 @@ TEXT = (
 )
 
 
-# Nearly all of GPT-2's error at 8 bits comes from its tied embedding and head.
-@pytest.mark.parametrize(("embedding_bits", "most_kl", "most_bytes"), [(8, 0.1, 135e6), (16, 0.005, 250e6)])
+# With plain rounding, the outliers that reach GPT-2's head would make the first case 0.08.
+@pytest.mark.parametrize(("embedding_bits", "most_kl", "most_bytes"), [(8, 0.005, 135e6), (16, 0.005, 250e6)])
 def test_gpt2_stays_close_to_float_at_8_bits(embedding_bits, most_kl, most_bytes, tmp_path, notices):
     config = INCWeightQuantizationConfig(bits=8, group_size=128, embedding_bits=embedding_bits)
     model = INCModelForCausalLM.from_pretrained(GPT2, quantization_config=config)
     model.save_pretrained(tmp_path)
     loaded = INCModelForCausalLM.from_pretrained(tmp_path)
     ids = require_tokenizer(tmp_path)(TEXT, return_tensors="pt").input_ids
-    assert torch.equal(loaded(ids).logits, model(ids).logits)
+    assert torch.equal(logits_of(loaded, ids), logits_of(model, ids))
     assert measure_divergence(loaded, INCModelForCausalLM.from_pretrained(GPT2), list(ids)).kl < most_kl
     assert (tmp_path / "model.safetensors").stat().st_size < most_bytes
     assert not notices()

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModel
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
-from optimum.intel.neural_compressor.conversion import convert
+from optimum.intel.neural_compressor.conversion import sites
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from tests.tiny import logits_of, tiny_model
 
@@ -25,7 +25,7 @@ def test_a_tied_head_is_quantized_once(quantized):
     assert sum(layer.scheme.startswith("8 bits") for layer in model.quantization_report.layers) == 1
 
 
-def test_a_weight_that_the_model_computes_with_stays_float_and_is_reported(notices):
+def test_a_weight_that_the_model_computes_with_stays_float_and_is_reported(notices, general_path):
     model = tiny_model("llama")
     model.lm_head.register_forward_hook(lambda layer, inputs, output: output / layer.weight.norm())
     convert_to_quantized_model(model, INCWeightQuantizationConfig())
@@ -58,9 +58,9 @@ def test_ctrl_c_leaves_the_model_as_it_was(options, model_type, monkeypatch):
             raise KeyboardInterrupt
         return pack(*args, **kwargs)
 
-    model, pack, calls = tiny_model(model_type).bfloat16().train(), convert.pack, iter(range(999))
+    model, pack, calls = tiny_model(model_type).bfloat16().train(), sites.pack, iter(range(999))
     before = state()
-    monkeypatch.setattr(convert, "pack", pack_a_few)
+    monkeypatch.setattr(sites, "pack", pack_a_few)
     with pytest.raises(KeyboardInterrupt):
         convert_to_quantized_model(model, INCWeightQuantizationConfig(**options))
     assert state() == before

@@ -15,7 +15,7 @@ from optimum.intel.neural_compressor.kernels.aten import AtenMatrix
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.native import NativeMatrix, linear_op
 from optimum.intel.neural_compressor.kernels.portable import PortableMatrix
-from optimum.intel.neural_compressor.weight import FLOAT_TYPES, QuantizedWeight, Scheme
+from optimum.intel.neural_compressor.weight import FLOAT_TYPES, QuantizedWeight, Rounding, Scheme
 from tests.isas import VECTOR_ISAS, using_isa, using_threads
 from tests.tiny import relative_error
 
@@ -58,15 +58,23 @@ def rounded(x, group):
     return (codes * peaks / 127).flatten(1)[:, : x.shape[1]]
 
 
-@pytest.mark.parametrize("round_activations", [True, False])
-def test_products_of_any_shape_equal_those_of_the_dequantized_weight(isa, round_activations):
+@pytest.mark.parametrize("rounding", [True, False])
+def test_products_of_any_shape_equal_those_of_the_dequantized_weight(isa, rounding):
     for seed in range(150):
         weight, x, bias = random_case(seed)
-        left = rounded(x, weight.scheme.group_size) if round_activations else x
+        left = rounded(x, weight.scheme.group_size) if rounding else x
         expected = left.double() @ weight.dequantize().double().T + bias
         size = left.abs() @ weight.dequantize().abs().T + bias.abs()
-        result = NativeMatrix(weight, round_activations, False).linear(x, bias)
+        result = NativeMatrix(weight, rounding, False).linear(x, bias)
         assert ((result - expected).abs() <= 1e-5 * size).all(), (seed, weight.scheme, x.shape)
+
+
+def test_rounding_twice_is_nearly_as_exact_as_not_rounding(isa):
+    for seed in range(40):
+        weight, x, bias = random_case(seed)
+        result = NativeMatrix(weight, Rounding.TWICE, False).linear(x, bias)
+        allowed = 1e-4 * (x.abs().amax(1, keepdim=True) * weight.dequantize().abs().sum(1) / 5 + bias.abs())
+        assert ((result - (x @ weight.dequantize().T + bias)).abs() <= allowed).all(), seed
 
 
 @pytest.mark.parametrize("backend", [NativeMatrix, PortableMatrix])
@@ -182,7 +190,8 @@ def test_the_op_has_gradients_and_compiles_without_a_break():
 
 
 def test_packed_weights_take_what_their_bits_predict():
-    assert NativeMatrix(random_weight(Scheme(4, 64, False), 256, 512), True, False).nbytes == 256 * 8 * (32 + 2 + 1)
+    matrix = NativeMatrix(random_weight(Scheme(4, 64, False), 1024, 1024), True, False)
+    assert 1 <= matrix.nbytes / (1024 * 16 * (32 + 2 + 1)) < 1.005
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

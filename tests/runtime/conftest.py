@@ -3,7 +3,6 @@ import torch
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.kernels import library
-from optimum.intel.neural_compressor.runtime.attach import attach
 from optimum.intel.neural_compressor.runtime.forward import SWITCH
 from tests.tiny import tiny_model
 
@@ -26,8 +25,7 @@ def native_model():
                 parameter += 0.2 * torch.randn_like(parameter)
         model.generation_config.eos_token_id = None
         config = INCWeightQuantizationConfig(**{"compute_dtype": "fp32"} | (options or {}))
-        attach(convert_to_quantized_model(model, config))
-        return model
+        return convert_to_quantized_model(model, config)
 
     return make
 

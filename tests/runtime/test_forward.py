@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, StoppingCriteria
+from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 from transformers.generation import BaseStreamer
 
 from optimum.intel.neural_compressor.runtime.forward import CACHE
+from tests.runtime.models import MODELS
 from tests.tiny import VOCABULARY, logits_of, relative_error, tiny_model, token_ids
 
 
@@ -51,6 +52,14 @@ def test_our_token_loop_samples_what_the_stock_one_does(options, native_model):
         return model.generate(**padded(), do_sample=True, max_new_tokens=60, **options, **more)
 
     assert torch.equal(sample(), sample(return_dict_in_generate=True).sequences)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "gpt2", "dynamic rope", "longrope"])
+@pytest.mark.parametrize("options", [{}, {"embedding_bits": 16}], ids=str)
+def test_our_token_loop_follows_the_stock_one_far(name, options, native_model):
+    ours, stock = (native_model(MODELS[name][0], options, **MODELS[name][1]) for _ in range(2))
+    expected = stock.generate(**padded(), max_new_tokens=100, return_dict_in_generate=True).sequences
+    assert torch.equal(ours.generate(**padded(), max_new_tokens=100), expected)
 
 
 def test_generating_past_the_context_raises(native_model):
@@ -190,6 +199,14 @@ def test_a_change_to_the_model_takes_effect(change, native_model, monkeypatch):
     after = logits_of(model)
     monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
     assert relative_error(after, logits_of(model)) < 3e-3 and relative_error(after, before) > 0.1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt2", "mixtral"])
+def test_a_loaded_model_runs_natively_with_the_same_logits(model_type, native_model, notices, tmp_path):
+    model = native_model(model_type, {"compute_dtype": "int8"})
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(AutoModelForCausalLM.from_pretrained(tmp_path)), logits_of(model))
+    assert notices() == []
 
 
 def test_a_copy_of_a_model_runs_natively_by_itself(native_model, native_steps):

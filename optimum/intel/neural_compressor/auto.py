@@ -18,6 +18,7 @@ from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.convert import quantize_model
 from .conversion.errors import check_device
 from .nn.layers import memory_footprint
+from .runtime.attach import attach
 from .text.tokenizer import find_tokenizer, require_tokenizer
 
 METHOD = "inc"
@@ -134,6 +135,7 @@ def _equip(model: Any, quantizer: INCHfQuantizer, config: INCWeightQuantizationC
     model.is_quantized, model.quantization_method = True, METHOD
     model.save_pretrained = partial(save_low_bit, model)
     model.get_memory_footprint = partial(memory_footprint, model)
+    attach(model)
 
 
 def register() -> None:

@@ -1,6 +1,7 @@
 """What every method produces and every kernel and format consumes: w = (code - zero point) * scale."""
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,14 @@ BITS = (4, 8)
 WHOLE_ROW = -1
 FALLBACK_GROUP_SIZES = (64, 32, 16, 8)
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Rounding(IntEnum):
+    """How activations are rounded to int8 before a product."""
+
+    NONE = 0
+    ONCE = 1
+    TWICE = 2  # What the first rounding lost is rounded too: about 15 bits, for twice the arithmetic.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Hessian:
             self._lower[first:last, :last].addmm_(x[:, first:last].T, x[:, :last])
         self.tokens += len(x)
 
-    def matrix(self) -> torch.Tensor:
-        """[inputs, inputs]"""
-        return (self._lower.tril() + self._lower.tril(-1).T) / self.tokens
+    def matrix(self, shrinkage: float = 0) -> torch.Tensor:
+        """[inputs, inputs], with the diagonal larger by the share `shrinkage`."""
+        below = self._lower.tril(-1)
+        return (below + below.T + torch.diag(self._lower.diagonal() * (1 + shrinkage))) / self.tokens

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..weight import WHOLE_ROW, Scheme
+from ..weight import WHOLE_ROW, Rounding, Scheme
 from .tensors import format_of
 
 FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ class Kind:
     scheme: Scheme
     transposed: bool
     is_table: bool
-    round_activations: bool
+    rounding: Rounding
 
 
 @dataclass
@@ -39,8 +39,13 @@ class Manifest:
         try:
             weights: dict[str, Kind] = {}
             for entry in values["weights"]:
-                flags = (bool(entry[name]) for name in ("transposed", "is_table", "round_activations"))
-                weights |= dict.fromkeys(map(str, entry["names"]), Kind(Scheme(**entry["scheme"]), *flags))
+                kind = Kind(
+                    Scheme(**entry["scheme"]),
+                    bool(entry["transposed"]),
+                    bool(entry["is_table"]),
+                    Rounding(entry["rounding"]),
+                )
+                weights |= dict.fromkeys(map(str, entry["names"]), kind)
             return cls(dict(values["options"]), weights)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"The quantization_config of config.json is damaged: {error!r}.") from error

@@ -54,7 +54,10 @@ class Reader:
 
         self.hook = model.register_state_dict_post_hook(forget)
         ours = [r"\.weight_(packed|scale|zero_point|shape)$", r"\.\d+\.weight$"]
-        ours += [f"^{re.escape(name)}$" for name in {*hidden, *self.names}]
+        # 8-bit codes go by the weight's own name. Each pattern is tried on each key, so they are kept few.
+        eight_bit = (name for name, kind in self.manifest.weights.items() if kind.scheme.bits == 8)
+        spellings = {spelling for name in eight_bit for spelling in (name, *self.names.get(name, ()))}
+        ours += sorted({"^" + re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in spellings})
         ignored = model._keys_to_ignore_on_load_unexpected  # A set, or in Transformers 5.5 a list or None.
         kind = set if isinstance(ignored, set) else list
         model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *ours])
@@ -91,7 +94,7 @@ class Reader:
             if kind.scheme.symmetric and f"{key_prefix(stored_name, expert)}.weight_zero_point" in files:
                 raise ValueError("it has zero points, but config.json makes it symmetric")
             weight = from_tensors(read, kind.scheme, outputs, inputs)
-            matrices.append(pack(weight, round_activations=kind.round_activations, is_table=kind.is_table))
+            matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table))
         return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked)
 
     def _match_names(self, model: Any) -> dict[str, list[str]]:

@@ -68,7 +68,7 @@ def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     obstacle = None
     for weight, names in _quantized_parameters(model):
         matrix = weight.matrices[0]
-        manifest.weights[names[0]] = Kind(matrix.scheme, weight.transposed, matrix.is_table, matrix.round_activations)
+        manifest.weights[names[0]] = Kind(matrix.scheme, weight.transposed, matrix.is_table, matrix.rounding)
         targets.setdefault(matrix.scheme, []).extend(name.removesuffix(".weight") for name in names)
         if weight.stacked:
             obstacle = "fused experts"

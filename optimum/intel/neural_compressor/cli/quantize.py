@@ -19,7 +19,7 @@ from ..text.written import SCORING_SEED, write_windows
 from .models import is_language_model, load_language_model, weight_bytes, within_context
 
 # Enough for a first impression. `evaluate` takes more.
-CHECK_WINDOWS, CHECK_LENGTH = 8, 128
+CHECK_WINDOWS, CHECK_LENGTH = 8, 64
 
 
 def run(args: Namespace) -> None:
@@ -95,7 +95,8 @@ def _error_against_float(model: Any, name: str, tokenizer: Any) -> str:
     needed = 4 * model.num_parameters() + model.quantization_report.float_bytes
     if needed > psutil.virtual_memory().available:
         return f"Error against float: not measured, since the float32 model needs {needed / 1e9:.0f} GB of memory."
-    reference = load_language_model(name)
     length = within_context(CHECK_LENGTH, model)
-    windows = write_windows(reference, tokenizer, CHECK_WINDOWS, length, SCORING_SEED, "compare on")
-    return f"Error against float, on new text that it wrote: {measure_divergence(model, reference, windows)}."
+    # The float model would take minutes to write. Perplexity would favour the writer, so it is left out.
+    windows = write_windows(model, tokenizer, CHECK_WINDOWS, length, SCORING_SEED, "compare on")
+    error = measure_divergence(model, load_language_model(name), windows)
+    return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

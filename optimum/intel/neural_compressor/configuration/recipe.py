@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..algorithms.gptq import GptqOptions
-from ..weight import Scheme
+from ..weight import Rounding, Scheme
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Recipe:
     embedding_scheme: Scheme | None  # Also the head's. None leaves both float.
     scale_dtype: torch.dtype
     search: bool
-    round_activations: bool
+    rounding: Rounding
     model_dtype: torch.dtype | None  # None keeps the model's.
     skipped_modules: tuple[str, ...]
     calibration: Calibration | None  # None: round to nearest.

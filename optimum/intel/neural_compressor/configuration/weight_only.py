@@ -11,7 +11,7 @@ import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..algorithms.gptq import GptqOptions
-from ..weight import WHOLE_ROW, Scheme
+from ..weight import WHOLE_ROW, Rounding, Scheme
 from .recipe import Calibration, Recipe
 
 FLOAT_BITS = 16
@@ -22,7 +22,7 @@ GPTQ_DEFAULTS = {
     "seq_len": 512,
     "desc_act": True,
     "damp_percent": 0.01,
-    "block_size": 128,
+    "block_size": 32,
     "static_groups": True,
     "true_sequential": False,
 }
@@ -105,7 +105,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
             embedding_scheme=embedding_scheme,
             scale_dtype=FLOAT_NAMES[_dtype_name("scale_dtype", self.scale_dtype, [*FLOAT_NAMES])],
             search=bool(self.use_mse_search),
-            round_activations=compute == "int8",
+            rounding=Rounding.ONCE if compute == "int8" else Rounding.NONE,
             model_dtype=FLOAT_NAMES.get(compute),
             skipped_modules=tuple(skipped),
             calibration=self._calibration(),

@@ -11,15 +11,21 @@ from ..algorithms.gptq import gptq
 from ..algorithms.hessian import Hessian
 from ..algorithms.rtn import round_to_nearest
 from ..configuration.recipe import Calibration, Recipe
-from ..kernels.backends import pack
+from ..runtime.attach import attached
 from ..text.tokenizer import check_vocabulary, context_length
 from ..text.windows import token_windows
 from ..text.written import write_windows
-from ..weight import QuantizedWeight, Scheme
+from ..weight import QuantizedWeight, Rounding, Scheme
 from .errors import naming
 from .probe import reads_text, watch
 from .replay import group_by_block, replay
 from .sites import Site, WatchedMatrix
+
+WRITER = Scheme(4, 32, symmetric=False)
+# A model's own text is narrower than what it will be given. So it writes more freely than usual, and the
+# correlations between inputs that the text shows count for less.
+WRITER_TEMPERATURE = 1.25
+OWN_TEXT_SHRINKAGE = 0.2
 
 
 def sample_length(model: Any, calibration: Calibration) -> int:
@@ -44,14 +50,20 @@ def read_samples(model: Any, tokenizer: Any, calibration: Calibration) -> list[t
     return samples
 
 
-def write_samples(model: Any, tokenizer: Any, calibration: Calibration, sites: list[Site]) -> list[torch.Tensor]:
-    """The model writes at 8 bits: as good as float for this, and several times as fast."""
+def write_samples(
+    model: Any, tokenizer: Any, calibration: Calibration, sites: list[Site], scale_dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """The model writes with its weights rounded to nearest: good enough for this, and several times as fast."""
     for site in sites:
-        scheme = Scheme(8, 64, symmetric=True).fitted(site.inputs)
-        weights = (round_to_nearest(values, scheme, torch.float32) for values in site.floats())
-        site.hold([pack(weight, is_table=site.is_table) for weight in weights], torch.float32)
+        scheme = (Scheme(8, 64, True) if site.is_table or site.is_head else WRITER).fitted(site.inputs)
+        with naming(site):
+            weights = [round_to_nearest(values, scheme, scale_dtype) for values in site.floats()]
+        site.hold([site.pack(weight, Rounding.ONCE) for weight in weights], torch.float32)
     length = sample_length(model, calibration)
-    return write_windows(model, tokenizer, calibration.samples, length, calibration.seed, "calibrate on")
+    with attached(model):
+        return write_windows(
+            model, tokenizer, calibration.samples, length, calibration.seed, "calibrate on", WRITER_TEMPERATURE
+        )
 
 
 def calibrate(
@@ -60,6 +72,7 @@ def calibrate(
     """Yields each site with its weights: None for one that no token reached. Put them in before taking the next."""
     assert recipe.calibration
     options, size = recipe.calibration.gptq, recipe.calibration.batch_size
+    shrinkage = OWN_TEXT_SHRINKAGE if recipe.calibration.dataset is None else 0
     watched = {site: watch(site) for site in schemes}
     blocks = group_by_block(model, list(schemes))
     # Only samples of one length share a batch, so there is never any padding.
@@ -80,7 +93,7 @@ def calibrate(
                 for (hessian, scheme), members in sharing.items():
                     with naming(members[0][0]):
                         stacked = torch.cat([matrix.values for _, matrix in members])
-                        weight = gptq(stacked, hessian.matrix(), scheme, recipe.scale_dtype, options)
+                        weight = gptq(stacked, hessian.matrix(shrinkage), scheme, recipe.scale_dtype, options)
                     first = 0
                     for _, matrix in members:
                         solved[matrix] = weight.select(slice(first, first := first + matrix.outputs))

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from ..algorithms.gptq import GptqOptions, gptq
+from ..algorithms.hessian import Hessian
 from ..algorithms.rtn import round_to_nearest
 from ..checkpoint.report import LayerRecord, Report
 from ..configuration.recipe import Recipe
-from ..kernels.backends import pack
 from ..nn.layers import find_holder, parameters_with_names, run_experts_one_by_one
 from ..weight import QuantizedWeight, Scheme
 from .calibration import calibrate, read_samples, write_samples
@@ -48,7 +49,7 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
             if site.why_float:
                 site.release(torch.float32)
         if recipe.calibration and samples is None:
-            samples = write_samples(model, tokenizer, recipe.calibration, list(schemes))
+            samples = write_samples(model, tokenizer, recipe.calibration, list(schemes), recipe.scale_dtype)
 
         matrices, records = {}, {}
         with tqdm(
@@ -59,8 +60,7 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
             leave=False,
         ) as bar:
             for site, weights, records[site] in _quantize_sites(model, schemes, samples, recipe):
-                options = {"round_activations": recipe.round_activations, "is_table": site.is_table}
-                matrices[site] = [pack(weight, **options) for weight in weights]
+                matrices[site] = [site.pack(weight, recipe.rounding) for weight in weights]
                 site.hold(matrices[site], torch.float32)
                 bar.update(site.weight.numel())
 
@@ -94,7 +94,16 @@ def _quantize_sites(
 
     calibrated = {site: scheme for site, scheme in schemes.items() if samples and not _is_embedding(site)}
     for site in schemes:
-        if site not in calibrated:
+        if site.outlying_inputs is not None:
+            # A few tokens are enough to show the outlying inputs, whose error the other weights then cancel.
+            hessian = Hessian(site.inputs)
+            hessian.add(site.outlying_inputs)
+            with naming(site):
+                weight = gptq(
+                    site.floats()[0], hessian.matrix(), schemes[site], recipe.scale_dtype, GptqOptions(search=False)
+                )
+            yield site, [weight], record(site, "gptq", "its inputs have extreme outliers")
+        elif site not in calibrated:
             yield site, [nearest(site, values) for values in site.floats()], record(site, "rtn")
     if samples and calibrated:
         for site, solved in calibrate(model, calibrated, samples, recipe):

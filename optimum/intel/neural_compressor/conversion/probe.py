@@ -1,12 +1,18 @@
 """Running the model once, to see what its own code does with each weight."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from ..algorithms.grid import row_slices
+from ..text.tokenizer import context_length
 from .sites import Site, WatchedMatrix
 
-PROBE_TOKENS = 8
+PROBE_TOKENS = 32
+COMMON_TOKENS = 5000
+# The KL that int8 activations may add in the head alone.
+HEAD_TOLERANCE = 0.005
 
 
 def reads_text(model: Any) -> bool:
@@ -33,12 +39,18 @@ def probe(model: Any, sites: list[Site]) -> None:
     if not reads_text(model):
         return
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = torch.arange(3, 3 + PROBE_TOKENS)[None] % vocabulary
-    if (end := getattr(model.config, "eos_token_id", None)) in range(vocabulary):
+    tokens = min(PROBE_TOKENS, (context_length(model) or PROBE_TOKENS + 2) - 2)
+    ids = torch.randint(
+        min(3, vocabulary - 1), min(vocabulary, COMMON_TOKENS), (1, tokens), generator=torch.Generator().manual_seed(0)
+    )
+    if isinstance(end := getattr(model.config, "eos_token_id", None), int) and 0 <= end < vocabulary:
         ids[0, -1] = end  # Some classifiers read their answer there.
 
     def other_uses() -> dict[Site, str]:
         watched = {site: watch(site) for site in sites}
+        for site in sites:
+            if site.is_head and model.can_generate():
+                watched[site][0].on_input = partial(_check_head, site)
         run(model, ids)
         return {site: matrix.other_use for site in sites for matrix in watched[site] if matrix.other_use}
 
@@ -49,3 +61,17 @@ def probe(model: Any, sites: list[Site]) -> None:
         uses = other_uses()
     for site, operation in uses.items():
         site.why_float = f"the model's code reads it with {operation}"
+
+
+def _check_head(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
+    """Some models, GPT-2 among them, end in a few inputs hundreds of times the rest, which magnify any rounding."""
+    x = x.reshape(-1, matrix.inputs)
+    blocks = x.split(64, dim=1)
+    steps = [block.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
+    rounded = torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=1)
+    both = torch.cat([x, rounded])
+    exact, rough = (
+        torch.cat([both @ rows.float().T for rows in row_slices(matrix.values)], dim=1).log_softmax(1).chunk(2)
+    )
+    if (exact.exp() * (exact - rough)).sum(1).mean() > HEAD_TOLERANCE:
+        site.outlying_inputs = x

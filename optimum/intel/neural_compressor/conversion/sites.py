@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..kernels.backends import pack
 from ..kernels.matrix import Matrix, check_ids
 from ..nn.layers import Holder, find_holder, install, parameters_with_names
 from ..nn.tensor import MatrixTensor
+from ..weight import QuantizedWeight, Rounding
 
 # A narrower table, such as one of attention biases, would spend more on scales than it saves.
 NARROWEST_TABLE = 32
@@ -27,6 +29,8 @@ class Site:
     is_table: bool
     is_head: bool
     why_float: str | None
+    # What the probe saw a language model's head being given, if that is too extreme for plain 8-bit rounding.
+    outlying_inputs: torch.Tensor | None = None
 
     @property
     def name(self) -> str:
@@ -44,6 +48,11 @@ class Site:
         """[outputs, inputs], one for each expert."""
         values = self.weight.detach().mT if self.transposed else self.weight.detach()
         return list(values) if self.stacked else [values]
+
+    def pack(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
+        if rounding and self.outlying_inputs is not None:
+            rounding = Rounding.TWICE
+        return pack(weight, rounding=rounding, is_table=self.is_table)
 
     def hold(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
         install(MatrixTensor(matrices, dtype, self.transposed, self.stacked), self.holders)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..weight import QuantizedWeight
+from ..weight import QuantizedWeight, Rounding
 from .matrix import PackedMatrix
 
 GROUP_SIZES = (32, 64, 128, 256)
@@ -11,8 +11,8 @@ MIDDLE_CODE = 8
 
 
 class AtenMatrix(PackedMatrix):
-    def __init__(self, weight: QuantizedWeight, round_activations: bool, is_table: bool) -> None:
-        super().__init__(weight, round_activations, is_table)
+    def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
+        super().__init__(weight, rounding, is_table)
         self.data = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.codes().int(), 1)
         self.scales, self.zero_points = weight.scales, weight.zero_points
         self.nbytes = sum(part.nbytes for part in (self.data, self.scales, self.zero_points) if part is not None)

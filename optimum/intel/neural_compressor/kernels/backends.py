@@ -1,7 +1,7 @@
 """The table of back ends."""
 
 from ..notices import say_once
-from ..weight import QuantizedWeight
+from ..weight import QuantizedWeight, Rounding
 from .aten import AtenMatrix
 from .matrix import PackedMatrix
 from .native import NativeMatrix, native_obstacle
@@ -11,9 +11,9 @@ from .portable import PortableMatrix
 BACKENDS: tuple[type[PackedMatrix], ...] = (NativeMatrix, AtenMatrix, PortableMatrix)
 
 
-def pack(weight: QuantizedWeight, *, round_activations: bool = True, is_table: bool = False) -> PackedMatrix:
+def pack(weight: QuantizedWeight, *, rounding: Rounding = Rounding.ONCE, is_table: bool = False) -> PackedMatrix:
     """`is_table` says that rows will be looked up, as in an embedding."""
     if reason := native_obstacle():
         say_once(f"running on PyTorch's ops, with float activations and much slower, because {reason}.")
     backend = next(backend for backend in BACKENDS if backend.obstacle(weight, is_table) is None)
-    return backend(weight, round_activations, is_table)
+    return backend(weight, rounding, is_table)

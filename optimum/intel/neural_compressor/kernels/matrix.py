@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..notices import say_once
-from ..weight import QuantizedWeight
+from ..weight import QuantizedWeight, Rounding
 
 
 class Matrix(ABC):
@@ -36,10 +36,10 @@ class PackedMatrix(Matrix):
 
     nbytes: int
 
-    def __init__(self, weight: QuantizedWeight, round_activations: bool, is_table: bool) -> None:
+    def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         self.outputs, self.inputs, self.scheme = weight.outputs, weight.inputs, weight.scheme
         self.scale_dtype = weight.scales.dtype
-        self.round_activations, self.is_table = round_activations, is_table
+        self.rounding, self.is_table = rounding, is_table
 
     @classmethod
     def obstacle(cls, weight: QuantizedWeight, is_table: bool) -> str | None:
@@ -60,7 +60,7 @@ class PackedMatrix(Matrix):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.unpack(), self.round_activations, self.is_table)
+        return type(self), (self.unpack(), self.rounding, self.is_table)
 
 
 def check_ids(ids: torch.Tensor, count: int) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..weight import BITS, WHOLE_ROW, QuantizedWeight, word_count
+from ..weight import BITS, WHOLE_ROW, QuantizedWeight, Rounding, word_count
 from . import library, memory
 from .library import TYPE_CODES
 from .matrix import PackedMatrix, check_ids
 
 
 class NativeMatrix(PackedMatrix):
-    def __init__(self, weight: QuantizedWeight, round_activations: bool, is_table: bool) -> None:
-        super().__init__(weight, round_activations, is_table)
+    def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
+        super().__init__(weight, rounding, is_table)
         scheme = self.scheme
         group = -(-self.inputs // 32) * 32 if scheme.group_size == WHOLE_ROW else scheme.group_size
         scale_type = TYPE_CODES[self.scale_dtype]
@@ -33,8 +33,8 @@ class NativeMatrix(PackedMatrix):
         # Dispatching an op takes as long as a small layer, so it is kept for those who need to see one.
         needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
         if needs_gradient or _is_traced(x):
-            return linear_op(x, self.data, bias, self.layout, self.round_activations)
-        return _linear(x, self.struct, bias, self.round_activations)
+            return linear_op(x, self.data, bias, self.layout, int(self.rounding))
+        return _linear(x, self.struct, bias, self.rounding)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         return rows_op(ids, self.data, self.layout) if _is_traced(ids) else _rows(ids, self.struct)
@@ -81,7 +81,7 @@ def _is_traced(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or type(x) is not torch.Tensor or torch.jit.is_tracing()
 
 
-def _linear(x: torch.Tensor, weight: library.Weight, bias: torch.Tensor | None, rounded: bool) -> torch.Tensor:
+def _linear(x: torch.Tensor, weight: library.Weight, bias: torch.Tensor | None, rounding: int) -> torch.Tensor:
     shape, type_code = x.shape, TYPE_CODES.get(x.dtype)
     if type_code is None or not x.is_cpu:
         raise TypeError(
@@ -99,7 +99,7 @@ def _linear(x: torch.Tensor, weight: library.Weight, bias: torch.Tensor | None, 
     y = x.new_empty((*shape[:-1], weight.outputs))
     if rows := x.numel() // weight.inputs:
         pointers = ctypes.byref(weight), address(bias), x.data_ptr(), y.data_ptr()
-        library.check(library.load().c.inc_linear(*pointers, rows, type_code, rounded, torch.get_num_threads()))
+        library.check(library.load().c.inc_linear(*pointers, rows, type_code, rounding, torch.get_num_threads()))
     return y
 
 
@@ -124,9 +124,9 @@ def _checked_weight(data: torch.Tensor, layout: list[int]) -> library.Weight:
 
 @torch.library.custom_op("optimum_inc::linear", mutates_args=())
 def linear_op(
-    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, layout: list[int], rounded: bool
+    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, layout: list[int], rounding: int
 ) -> torch.Tensor:
-    return _linear(x, _checked_weight(data, layout), bias, rounded)
+    return _linear(x, _checked_weight(data, layout), bias, Rounding(rounding))
 
 
 @torch.library.custom_op("optimum_inc::rows", mutates_args=())
@@ -147,5 +147,5 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
 
 
 linear_op.register_autograd(_backward, setup_context=_remember)
-linear_op.register_fake(lambda x, data, bias, layout, rounded: x.new_empty((*x.shape[:-1], layout[0])))
+linear_op.register_fake(lambda x, data, bias, layout, rounding: x.new_empty((*x.shape[:-1], layout[0])))
 rows_op.register_fake(lambda ids, data, layout: ids.new_empty((*ids.shape, layout[1]), dtype=torch.float32))

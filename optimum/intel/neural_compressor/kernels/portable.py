@@ -3,15 +3,15 @@
 import torch
 import torch.nn.functional as F
 
-from ..weight import QuantizedWeight
+from ..weight import QuantizedWeight, Rounding
 from .matrix import PackedMatrix
 
 SLICE_VALUES = 1 << 19
 
 
 class PortableMatrix(PackedMatrix):
-    def __init__(self, weight: QuantizedWeight, round_activations: bool, is_table: bool) -> None:
-        super().__init__(weight, round_activations, is_table)
+    def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
+        super().__init__(weight, rounding, is_table)
         self.weight = weight
         self.nbytes = sum(part.nbytes for part in (weight.words, weight.scales, weight.zero_points) if part is not None)
 

@@ -58,7 +58,7 @@ class NativeLayer(DynamicLayer):
         self.fields = (store.data_ptr(), store.data_ptr() + store.nbytes // 2, self.capacity)  # `LayerCache`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if self.form:
             self._hold(self.store)  # A copy has other addresses.
 

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import (
     EosTokenCriteria,
@@ -19,15 +20,15 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from .cache import adopt
 from .forward import CACHE, NativeForward, is_switched_on
 from .plan import Plan
+from .stepper import Stepper
 
 # Generation steps that a model, or a wrapper around it, may have replaced with its own.
 STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 # Up to this many candidates, top-p sorts them alone rather than the whole vocabulary.
 FEW_CANDIDATES = 1024
-
-Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @functools.cache
@@ -89,70 +90,67 @@ def _decode(
     **inputs: Any,
 ) -> torch.Tensor:
     output = model._prefill(ids, generation_config, inputs, is_first_iteration=not generation_config.is_assistant)
-    logits, layers = output.logits, output[CACHE].layers
-    mask, given_positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    mask = None if mask is None or mask.all() else mask != 0
-    starts = [layers[0].length] if given_positions is None else (given_positions[:, -1] + 1).tolist()
-    positions, lowest, highest = torch.tensor(starts).expand(len(ids))[:, None], min(starts), max(starts)
+    layers, batch = adopt(output[CACHE], len(plan.heads), plan.dtype), len(ids)
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    starts = [layers[0].length] * batch if positions is None else (positions[:, -1] + 1).expand(batch).tolist()
+    step = Stepper(plan, layers, starts, None if mask is None or mask.all() else mask[:, : layers[0].length] != 0)
     processors = [_quicker(processor) for processor in logits_processor]
+    criteria = [_quicker_criterion(criterion) for criterion in stopping_criteria]
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-    finished = [False] * len(ids)
+    scores, text, finished = output.logits[:, -1].float().numpy(), ids.long().numpy(), [False] * batch
 
     while True:
-        scores = logits[:, -1].float()
         for processor in processors:
-            scores = processor(ids, scores)
+            scores = processor(text, scores)
         if generation_config.do_sample:
-            tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0]
+            tokens = torch.multinomial(torch.from_numpy(scores).softmax(-1), 1).numpy()[:, 0]
         else:
-            tokens = torch.from_numpy(scores.float().numpy().argmax(-1))  # Many times as fast as torch's.
+            tokens = scores.argmax(-1)
         if pads and any(finished):
-            tokens[torch.tensor(finished)] = generation_config._pad_token_tensor
-        column = tokens[:, None]
-        ids = torch.cat([ids, column], dim=1)
+            tokens[finished] = int(generation_config._pad_token_tensor)
+        text = np.concatenate([text, tokens[:, None]], axis=1)
         if streamer is not None:
-            streamer.put(tokens)
-        for criterion in stopping_criteria:
-            finished = [old or new for old, new in zip(finished, _stops(criterion, ids, tokens), strict=True)]
+            streamer.put(torch.from_numpy(tokens))
+        for criterion in criteria:
+            finished = [old or new for old, new in zip(finished, criterion(text), strict=True)]
         if all(finished):
             break
-        if mask is not None:
-            mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
-        logits = plan.forward(column, None, positions, (lowest, highest), mask, layers, kept=1)
-        positions, lowest, highest = positions + 1, lowest + 1, highest + 1
+        scores = step(tokens)
     if streamer is not None:
         streamer.end()
-    return ids
+    return torch.from_numpy(text)
 
 
-def _stops(criterion: Any, ids: torch.Tensor, tokens: torch.Tensor) -> list[bool]:
+def _quicker_criterion(criterion: Any) -> Callable[[np.ndarray], list[bool]]:
     if type(criterion) is MaxLengthCriteria:
-        return [ids.shape[1] >= criterion.max_length] * len(ids)
+        return lambda text: [text.shape[1] >= criterion.max_length] * len(text)
     if type(criterion) is EosTokenCriteria:
-        ends = criterion.eos_token_id.tolist()
-        return [token in ends if isinstance(ends, list) else token == ends for token in tokens.tolist()]
-    return torch.as_tensor(criterion(ids, None)).bool().expand(len(ids)).tolist()
+        ends = set(criterion.eos_token_id.flatten().tolist())
+        return lambda text: [token in ends for token in text[:, -1].tolist()]
+    return lambda text: torch.as_tensor(criterion(torch.from_numpy(text), None)).bool().expand(len(text)).tolist()
 
 
-def _quicker(processor: Any) -> Processor:
-    """The same scores as `processor` gives, for the common ones that do far more work than they need."""
+def _quicker(processor: Any) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """The same scores as `processor` gives. The common ones do far more work than they need."""
     if type(processor) is MinNewTokensLengthLogitsProcessor:
-        return functools.partial(
-            _forbid_end, processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id
-        )
+        return _forbid_end(processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id)
     if type(processor) is MinLengthLogitsProcessor:
-        return functools.partial(_forbid_end, processor.min_length, processor.eos_token_id)
+        return _forbid_end(processor.min_length, processor.eos_token_id)
     if type(processor) is TopPLogitsWarper and processor.filter_value == -torch.inf:
-        return functools.partial(_top_p, processor)
-    return processor
+        processor = functools.partial(_top_p, processor)
+    return lambda text, scores: processor(torch.from_numpy(text), torch.from_numpy(scores)).float().numpy()
 
 
-def _forbid_end(length: int, ends: torch.Tensor, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    if ids.shape[1] >= length:
+def _forbid_end(length: int, end_tokens: torch.Tensor) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    ends = end_tokens.flatten().tolist()
+
+    def process(text: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        if text.shape[1] < length:
+            scores = scores.copy()
+            scores[:, [end for end in ends if 0 <= end < scores.shape[1]]] = -np.inf
         return scores
-    values = scores.float().numpy().copy()
-    values[:, [end for end in ends.flatten().tolist() if 0 <= end < values.shape[1]]] = -torch.inf
-    return torch.from_numpy(values)
+
+    return process
 
 
 def _top_p(processor: Any, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

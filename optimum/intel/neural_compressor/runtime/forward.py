@@ -62,14 +62,15 @@ class NativeForward:
 
     def current_plan(self) -> Plan | str:
         """Or why there is none."""
-        state = self.state
-        current = state is not None and state[1].is_current()
-        if has_hooks(state[2] if state and current else hook_tables(self.model)):
-            return "it has hooks"
-        return state[0] if state and current else self._replan()
+        with _planning:  # The probe's own hooks must not be seen by another thread.
+            state = self.state
+            current = state is not None and state[1].is_current()
+            if has_hooks(state[2] if state and current else hook_tables(self.model)):
+                return "it has hooks"
+            return state[0] if state and current else self._replan()
 
     def _replan(self) -> Plan | str:
-        with _planning, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             plan: Plan | str
             try:
                 plan = Plan(self.model)

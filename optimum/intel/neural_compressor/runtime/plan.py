@@ -1,21 +1,19 @@
 """A whole model as native code runs it, and the probe that it must pass."""
 
-import ctypes
-from array import array
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import DynamicCache
 
-from ..kernels import library
-from ..kernels.native import address
 from ..text.tokenizer import context_length
+from ..weight import Rounding
 from .blocks import describe_block
 from .cache import NativeLayer
 from .parts import Parts, is_norm, is_packed, require
 from .rotary import RotaryTable
-from .structs import Decoder, Layer, Step
+from .step import PreparedStep
+from .structs import Decoder, Layer
 from .trace import TOKENS, Call, Trace
 
 # How far a native block may be from the model's own, as a share of what the block adds. The two round activations
@@ -55,14 +53,16 @@ class Plan:
             require(size <= layer.head_size and size % 2 == 0, "its rotary positions are unusual")
         self.heads = [(layer.key_heads, layer.head_size) for layer in layers]
         final_norm = self.parts.norm(calls[-1].module, self.width)
-        self.decoder = Decoder((Layer * len(layers))(*layers), len(layers), self.width, 0, final_norm)
+        self.decoder = Decoder((Layer * len(layers))(*layers), self.width, 0, final_norm)
         self._layers = layers  # They own their arrays of experts.
+        roundings = {matrix.rounding for matrix in self.parts.matrices}
+        require(roundings in ({Rounding.NONE}, {Rounding.ONCE}), "its layers round their activations in different ways")
+        self.decoder.rounded = roundings.pop()
         if is_packed(self.head) and self.head.weight.matrices[0].inputs == self.width:
             self.decoder.head = self.parts.linear(self.head)
+            self.decoder.head_rounding = self.parts.matrices[-1].rounding
         self.vocabulary = self.decoder.head.weight.outputs  # Zero if the head runs in PyTorch.
-        roundings = {matrix.round_activations for matrix in self.parts.matrices}
-        require(len(roundings) == 1, "only some of its layers round their activations")
-        self.decoder.rounded = roundings.pop()
+        self.head_is_final = self.logit_scale == 1 and not self.logit_softcap and self.dtype == torch.float32
         self._probe(trace, [call.input for call in (*blocks, calls[-1])])
 
     def forward(
@@ -79,19 +79,19 @@ class Plan:
 
         `mask` is bool [batch, cached and new tokens], contiguous.
         """
-        if self.longest and bounds[1] >= self.longest:
-            raise ValueError(f"The text reaches {bounds[1] + 1} tokens, past the model's context of {self.longest}.")
-        hidden = self._embed(ids, embeddings, positions)
-        tables = [rotary.at(positions, *bounds) for rotary in self.rotaries]
-        logits = self._logits(hidden, tables, mask, caches, kept, range(len(caches)))
-        tokens = hidden.shape[1]
+        self.check_context(bounds[1])
+        hidden = self.embed(ids, embeddings, positions)
+        step = self.prepare(hidden, [rotary.at(positions, *bounds) for rotary in self.rotaries], mask, caches, kept)
+        step.run()
         for cache in caches:
-            cache.length += tokens
-        return logits
+            cache.length += step.struct.tokens
+        return self.logits(step)
 
-    def _embed(
-        self, ids: torch.Tensor | None, embeddings: torch.Tensor | None, positions: torch.Tensor
-    ) -> torch.Tensor:
+    def check_context(self, position: int) -> None:
+        if self.longest and position >= self.longest:
+            raise ValueError(f"The text reaches {position + 1} tokens, past the model's context of {self.longest}.")
+
+    def embed(self, ids: torch.Tensor | None, embeddings: torch.Tensor | None, positions: torch.Tensor) -> torch.Tensor:
         """A new float32 [batch, tokens, width]."""
         hidden = self.embedding.forward(ids).float() if embeddings is None else embeddings.to(torch.float32, copy=True)
         if self.embedding_scale != 1:
@@ -100,62 +100,37 @@ class Plan:
             hidden += self.position_embedding.forward(positions)
         return hidden.contiguous()
 
-    def _logits(
+    def prepare(
         self,
         hidden: torch.Tensor,
         tables: list[torch.Tensor],
         mask: torch.Tensor | None,
         caches: list[NativeLayer],
         kept: int,
-        layers: range,
-    ) -> torch.Tensor:
-        """Runs `layers` and the head, for each sequence's last `kept` tokens."""
-        logits = hidden.new_empty(len(hidden), kept, self.vocabulary) if self.vocabulary else None
-        normed = self._step(hidden, tables, mask, caches, kept, layers, logits)
-        if logits is None:
-            logits = self.head.forward(normed.to(self.head.weight.dtype))
+        room: int | None = None,
+    ) -> PreparedStep:
+        """`room` is how many tokens the caches and the mask must hold beyond the cached ones, if more than these."""
+        batch, tokens, _ = hidden.shape
+        past = caches[0].length
+        total = past + (room or tokens)
+        if mask is not None and mask.shape != (batch, total):
+            raise ValueError(f"attention_mask is {list(mask.shape)}, but the cache and input make {[batch, total]}.")
+        for cache, (heads, size) in zip(caches, self.heads, strict=True):
+            if cache.length != past:
+                raise ValueError("The layers of the cache hold different numbers of tokens.")
+            cache.reserve((batch, heads, size), total)
+        return PreparedStep(self.decoder, hidden, tables, mask, caches, kept)
+
+    def logits(self, step: PreparedStep) -> torch.Tensor:
+        logits = self.head.forward(step.normed.to(self.head.weight.dtype)) if step.logits is None else step.logits
         if self.logit_scale != 1:
             logits *= self.logit_scale
         if self.logit_softcap:
             logits.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
         return logits.to(self.dtype)
 
-    def _step(
-        self,
-        hidden: torch.Tensor,
-        tables: list[torch.Tensor],
-        mask: torch.Tensor | None,
-        caches: list[NativeLayer],
-        kept: int,
-        layers: range,
-        logits: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """The one native call. It changes `hidden`, writes past the caches' ends, and returns the final norm."""
-        batch, tokens, _ = hidden.shape
-        past = caches[0].length
-        if mask is not None and mask.shape != (batch, past + tokens):
-            raise ValueError(
-                f"attention_mask is {list(mask.shape)}, but the cache and input make {[batch, past + tokens]}."
-            )
-        fields = array("q")
-        for cache, (heads, size) in zip(caches, self.heads, strict=True):
-            if cache.length != past:
-                raise ValueError("The layers of the cache hold different numbers of tokens.")
-            cache.reserve((batch, heads, size), past + tokens)
-            fields.extend(cache.fields)
-        rotaries = array("q", [field for table in tables for field in (table.data_ptr(), table.shape[-1])])
-        normed = hidden.new_empty(batch, kept, self.width)
-        step = Step(
-            *(batch, tokens, past, kept, layers.start, layers.stop, hidden.data_ptr(), address(mask)),
-            *(rotaries.buffer_info()[0], fields.buffer_info()[0], normed.data_ptr(), address(logits)),
-        )
-        library.check(
-            library.load().c.inc_step(ctypes.byref(self.decoder), ctypes.byref(step), torch.get_num_threads())
-        )
-        return normed
-
     def _probe(self, trace: Trace, states: list[torch.Tensor]) -> None:
-        """`states` went into each block and the final norm. Each part starts afresh from one, so errors can't pile up."""
+        """`states` went into each block and the final norm. Each part starts from its own, so errors can't pile up."""
         noise = 4 * torch.finfo(self.dtype).eps
 
         def compare(part: str, ours: torch.Tensor, theirs: torch.Tensor, before: torch.Tensor | int = 0) -> None:
@@ -169,15 +144,19 @@ class Plan:
             )
 
         is_mixture = any(layer.experts > 1 for layer in self._layers)
-        compare("embedding", self._embed(trace.ids, None, trace.positions), states[0])
+        compare("embedding", self.embed(trace.ids, None, trace.positions), states[0])
         tables = [rotary.compute(trace.positions) for rotary in self.rotaries]
         caches = [NativeLayer(self.dtype) for _ in self.heads]
         for index, before in enumerate(states):
             hidden = before.to(torch.float32, copy=True).contiguous()
+            step = self.prepare(hidden, tables, None, caches, TOKENS)
+            step.struct.first_layer, step.struct.end_layer = index, min(index + 1, len(caches))
             if index == len(caches):
-                compare("head", self._logits(hidden, tables, None, caches, TOKENS, range(0)), trace.output.logits)
+                step.run()
+                compare("head", self.logits(step), trace.output.logits)
             else:
-                self._step(hidden, tables, None, caches, TOKENS, range(index, index + 1))
+                step.struct.logits = None
+                step.run()
                 compare(f"block {index}", hidden, states[index + 1], before)
 
 

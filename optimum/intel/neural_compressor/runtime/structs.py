@@ -47,12 +47,16 @@ class Layer(Structure):
 
 class Decoder(Structure):
     _fields_ = _fields(
-        (POINTER(Layer), "layers"), (c_int64, "layer_count width rounded"), (Norm, "final_norm"), (Linear, "head")
+        (POINTER(Layer), "layers"),
+        (c_int64, "width rounded"),
+        (Norm, "final_norm"),
+        (Linear, "head"),
+        (c_int64, "head_rounding"),
     )
 
 
 class Step(Structure):
     _fields_ = _fields(
-        (c_int64, "batch tokens past kept first_layer end_layer"),
+        (c_int64, "batch tokens past mask_width kept first_layer end_layer"),
         (c_void_p, "hidden mask rotaries caches normed logits"),
     )

@@ -1,6 +1,7 @@
 """One run of the model's own code, with a record of what each module was given and gave back."""
 
 import inspect
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +42,11 @@ class Trace:
         self.positions = torch.tensor([[*range(TOKENS - 2), far - 1, far]])
         self.calls: list[Call] = []  # In the order in which they end.
 
+        thread = threading.get_ident()
+
         def record(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            self.calls.append(Call(module, args, kwargs, output))
+            if threading.get_ident() == thread:
+                self.calls.append(Call(module, args, kwargs, output))
 
         hooks = [module.register_forward_hook(record, with_kwargs=True) for module in model.modules()]
         inputs = {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids), "position_ids": self.positions}

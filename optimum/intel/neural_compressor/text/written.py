@@ -51,7 +51,9 @@ OPENINGS = (
 )
 
 
-def write_windows(model: Any, tokenizer: Any, count: int, length: int, seed: int, purpose: str) -> list[torch.Tensor]:
+def write_windows(
+    model: Any, tokenizer: Any, count: int, length: int, seed: int, purpose: str, temperature: float = 1
+) -> list[torch.Tensor]:
     """`count` samples of `length` tokens. The global random state is left alone."""
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(OPENINGS), generator=generator).tolist()
@@ -70,7 +72,7 @@ def write_windows(model: Any, tokenizer: Any, count: int, length: int, seed: int
     try:
         with tqdm(total=count * (length - 1), desc=f"Writing text to {purpose}", unit="token", leave=False) as bar:
             for first in range(0, count, batch):
-                sampler = _Sampler(openings[first : first + batch], generator, bar)
+                sampler = _Sampler(openings[first : first + batch], generator, temperature, bar)
                 start = torch.tensor([opening[:1] for opening in sampler.openings])
                 options = {"max_new_tokens": length - 1, "do_sample": False, "logits_processor": [sampler]}
                 windows += model.generate(start, attention_mask=torch.ones_like(start), **options)
@@ -86,12 +88,12 @@ def _without_end(ids: list[int], tokenizer: Any) -> list[int]:
 class _Sampler(LogitsProcessor):
     """Spells out each row's opening, which spares padding, then samples from the whole distribution."""
 
-    def __init__(self, openings: list[list[int]], generator: torch.Generator, bar: tqdm) -> None:
-        self.openings, self.generator, self.bar = openings, generator, bar
+    def __init__(self, openings: list[list[int]], generator: torch.Generator, temperature: float, bar: tqdm) -> None:
+        self.openings, self.generator, self.temperature, self.bar = openings, generator, temperature, bar
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         # One random number a row, where torch.multinomial draws one for each word of the vocabulary.
-        cumulative = scores.softmax(-1).cumsum(-1)
+        cumulative = (scores / self.temperature).softmax(-1).cumsum(-1)
         draws = torch.rand(len(scores), 1, generator=self.generator) * cumulative[:, -1:]
         chosen = torch.searchsorted(cumulative, draws).clamp_(max=scores.shape[1] - 1)
         for row, opening in enumerate(self.openings):
