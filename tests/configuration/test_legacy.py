@@ -29,8 +29,8 @@ def test_the_old_list_of_head_names_suits_any_model(tmp_path):
 def test_old_spellings_are_read_and_written():
     config = GPTQConfig(n_samples=5, blocksize=16, desc_act=True, weight_dtype="int4_clip")
     config.n_samples += 1
-    calibration = config.recipe().calibration
-    assert (calibration.samples, calibration.gptq.block_size, calibration.gptq.static_groups) == (6, 16, True)
+    recipe = config.recipe()
+    assert (recipe.calibration.samples, recipe.options.block_size, recipe.options.static_groups) == (6, 16, True)
 
 
 def test_a_model_writes_less_text_than_a_dataset_gives():

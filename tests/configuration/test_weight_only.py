@@ -49,23 +49,23 @@ def test_an_option_changes_the_result(base, change, quantized):
 
 
 def test_the_sizes_of_batches_and_blocks_reach_the_solver():
-    calibration = INCWeightQuantizationConfig(**GPTQ, batch_size=3, block_size=7).recipe().calibration
-    assert (calibration.batch_size, calibration.gptq.block_size) == (3, 7)
+    recipe = INCWeightQuantizationConfig(**GPTQ, batch_size=3, block_size=7).recipe()
+    assert (recipe.calibration.batch_size, recipe.options.block_size) == (3, 7)
 
 
 @pytest.mark.parametrize(
     "option",
     [
-        *({"bits": bits} for bits in (3, 4.0, "4", True)),
+        *({"bits": bits} for bits in (7, 4.0, "4", True)),
         *({"group_size": size} for size in (0, 48, -2, 32.0)),
-        *({"embedding_bits": bits} for bits in (2, 8.0, None)),
+        *({"embedding_bits": bits} for bits in (1, 8.0)),
         *({"modules_to_not_convert": names} for names in ("lm_head", [1], 5)),
         *({"damp_percent": share} for share in (-1, 2, "a", float("nan"))),
         {"sym": "no"},
         {"scale_dtype": "int8"},
         {"compute_dtype": "fp64"},
-        {"use_layer_wise": True},
-        {"quant_method": "awq"},
+        {"use_layer_wise": "yes"},
+        {"quant_method": "smooth"},
         {"num_samples": 0},
         {"batch_size": 0},
         {"seq_len": 1},
@@ -96,8 +96,8 @@ def test_an_unknown_keyword_is_refused():
 
 def test_an_attribute_set_later_is_checked_and_used():
     config = INCWeightQuantizationConfig()
-    config.update(bits=5)
-    with pytest.raises(ValueError, match="bits=5"):
+    config.update(bits=7)
+    with pytest.raises(ValueError, match="bits=7"):
         convert_to_quantized_model(tiny_model("llama"), config)
     config.bits = 8
     assert (

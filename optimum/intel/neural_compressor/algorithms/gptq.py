@@ -23,6 +23,7 @@ class GptqOptions:
     act_order: bool = True  # The most active inputs go first.
     static_groups: bool = True  # Grids are fixed beforehand, so act-order leaves no trace in the file or the kernel.
     search: bool = True  # For the best grids beforehand, and for better scales and codes afterwards.
+    sequential: bool = False  # For the caller: each layer of a block sees the earlier ones already quantized.
 
 
 def gptq(

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .recipe import Recipe
-from .weight_only import FLOAT_BITS, GPTQ_DEFAULTS, INCWeightQuantizationConfig
+from .recipe import FLOAT_BITS, Recipe
+from .weight_only import CALIBRATION_DEFAULTS, INCWeightQuantizationConfig
 
 # Programs repeat these in `modules_to_not_convert`, whatever their model calls its head.
 HEAD_NAMES = ("lm_head", "transformer.output_layer", "embed_out")
@@ -104,7 +104,9 @@ class GPTQConfig(_LegacyConfig):
         **kwargs: Any,
     ) -> None:
         # A model would take hours to write the 128 samples of 2,048 tokens that a dataset gives.
-        samples, length = (GPTQ_DEFAULTS["num_samples"], GPTQ_DEFAULTS["seq_len"]) if dataset is None else (128, 2048)
+        samples, length = (
+            (CALIBRATION_DEFAULTS["num_samples"], CALIBRATION_DEFAULTS["seq_len"]) if dataset is None else (128, 2048)
+        )
         super().__init__(
             "gptq",
             quant_lm_head,

@@ -3,156 +3,195 @@
 import copy
 import inspect
 import os
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..algorithms.gptq import GptqOptions
 from ..weight import WHOLE_ROW, Rounding, Scheme
-from .recipe import Calibration, Recipe
+from .methods import METHOD_ARGUMENTS, method_defaults, read_options
+from .overrides import read_overrides, read_skipped, write_overrides
+from .recipe import FLOAT_BITS, Calibration, Method, Recipe
+from .values import FLOAT_NAMES, read_bits_or_float, read_count, read_dtype_name, read_flag, read_method, read_size
 
-FLOAT_BITS = 16
-FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-GPTQ_DEFAULTS = {
-    "num_samples": 32,
-    "batch_size": 4,
-    "seq_len": 512,
-    "desc_act": True,
-    "damp_percent": 0.01,
-    "block_size": 32,
-    "static_groups": True,
-    "true_sequential": False,
-}
+CALIBRATION_DEFAULTS = {"num_samples": 32, "batch_size": 4, "seq_len": 512}
+CHOSEN_BY_BUDGET = ("bits", "group_size", "embedding_bits")
+# A saved model reveals neither paths nor text.
+NEVER_SAVED = ("tokenizer", "dataset", "dataset_column", "work_dir")
 
 
-class Method(str, Enum):
-    RTN = "rtn"
-    GPTQ = "gptq"
+class _Defaulted:
+    """An attribute that reads as its default while it is None, so that what was given stays known."""
 
-    def __str__(self) -> str:
-        return self.value
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None:
+            return self
+        value = vars(config)[self.name]
+        return config._default(self.name) if value is None else value
+
+    def __set__(self, config: Any, value: Any) -> None:
+        vars(config)[self.name] = value
 
 
 class INCWeightQuantizationConfig(QuantizationConfigMixin):
     """How to quantize a model's weights. docs/api.md describes each argument."""
 
+    bits, group_size, embedding_bits, quant_method = (_Defaulted() for _ in range(4))
+    num_samples, batch_size, seq_len = (_Defaulted() for _ in range(3))
+    desc_act, damp_percent, block_size, static_groups, true_sequential, use_mse_search = (
+        _Defaulted() for _ in range(6)
+    )
+    auto_scale, auto_clip, iters, lr, minmax_lr, gradient_accumulate_steps = (_Defaulted() for _ in range(6))
+
     def __init__(
         self,
-        bits: int = 4,
+        bits: int | None = None,
         sym: bool = False,
         group_size: int | None = None,
         scale_dtype: str | torch.dtype | None = None,
         compute_dtype: str | torch.dtype | None = None,
-        use_layer_wise: bool | None = False,
-        quant_method: str = "rtn",
+        use_layer_wise: bool | None = None,
+        quant_method: str | None = None,
         num_samples: int | None = None,
         batch_size: int | None = None,
         seq_len: int | None = None,
         tokenizer: Any = None,
         dataset: Any = None,
         *,
+        embedding_bits: int | None = None,
+        modules_to_not_convert: list[str] | None = None,
+        overrides: dict[str, Any] | list[Any] | None = None,
+        max_size: int | str | None = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        dataset_column: str | None = None,
+        seed: int = 42,
+        use_mse_search: bool | None = None,
         desc_act: bool | None = None,
         damp_percent: float | None = None,
         block_size: int | None = None,
         static_groups: bool | None = None,
         true_sequential: bool | None = None,
-        use_mse_search: bool | None = None,
-        embedding_bits: int = 8,
-        modules_to_not_convert: list[str] | None = None,
-        dataset_column: str | None = None,
-        seed: int = 42,
+        auto_scale: bool | None = None,
+        auto_clip: bool | None = None,
+        iters: int | None = None,
+        lr: float | None = None,
+        minmax_lr: float | None = None,
+        gradient_accumulate_steps: int | None = None,
     ) -> None:
-        self.bits, self.sym, self.embedding_bits = bits, sym, embedding_bits
-        self.group_size = group_size if group_size is not None else WHOLE_ROW if bits == 8 else 128
-        self.scale_dtype = _dtype_name("scale_dtype", scale_dtype or "fp16", [*FLOAT_NAMES])
-        self.compute_dtype = _dtype_name("compute_dtype", compute_dtype or "int8", ["int8", *FLOAT_NAMES])
-        self.use_layer_wise, self.modules_to_not_convert = use_layer_wise, modules_to_not_convert
-        self.quant_method = _method(quant_method)
+        self.bits, self.sym, self.group_size, self.embedding_bits = bits, sym, group_size, embedding_bits
+        self.scale_dtype = read_dtype_name("scale_dtype", scale_dtype or "fp16")
+        self.compute_dtype = read_dtype_name("compute_dtype", compute_dtype or "int8", "int8")
+        self.modules_to_not_convert, self.overrides, self.max_size = modules_to_not_convert, overrides, max_size
+        self.use_layer_wise, self.work_dir = use_layer_wise, work_dir
+        self.quant_method = None if quant_method is None else read_method(quant_method)
         self.tokenizer, self.dataset, self.dataset_column, self.seed = tokenizer, dataset, dataset_column, seed
         self.num_samples, self.batch_size, self.seq_len = num_samples, batch_size, seq_len
         self.desc_act, self.damp_percent, self.block_size = desc_act, damp_percent, block_size
-        self.static_groups, self.true_sequential = static_groups, true_sequential
-        self.use_mse_search = self.quant_method == Method.GPTQ if use_mse_search is None else use_mse_search
-        if self.quant_method == Method.GPTQ:
-            self.__dict__.update({name: value for name, value in GPTQ_DEFAULTS.items() if getattr(self, name) is None})
+        self.static_groups, self.true_sequential, self.use_mse_search = static_groups, true_sequential, use_mse_search
+        self.auto_scale, self.auto_clip = auto_scale, auto_clip
+        self.iters, self.lr, self.minmax_lr = iters, lr, minmax_lr
+        self.gradient_accumulate_steps = gradient_accumulate_steps
         self.recipe()
+
+    def _default(self, name: str) -> Any:
+        if name == "quant_method":
+            return Method.RTN if self.max_size is None else Method.GPTQ
+        if name == "group_size":
+            return WHOLE_ROW if self.bits == 8 else 128
+        defaults = {"bits": 4, "embedding_bits": 8} | method_defaults(read_method(self.quant_method))
+        return (defaults | CALIBRATION_DEFAULTS if self._needs_text() else defaults).get(name)
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in names if vars(self)[name] is not None}
+
+    def _needs_text(self) -> bool:
+        return read_method(self.quant_method).calibrates or self.max_size is not None
 
     def recipe(self) -> Recipe:
         """Checks the attributes as they are now, since a program may have set them."""
-        _check_flags(self, "sym", "use_mse_search")
-        scheme = Scheme(self.bits, self.group_size, bool(self.sym))
-        if self.use_layer_wise:
-            raise ValueError("use_layer_wise=True is not supported: the float model is loaded whole.")
-        if type(self.embedding_bits) is not int or self.embedding_bits not in (4, 8, FLOAT_BITS):
-            raise ValueError(f"embedding_bits={self.embedding_bits!r} is not supported: use 4, 8, or 16 for float.")
-        skipped = self.modules_to_not_convert or ()
-        if not isinstance(skipped, list | tuple) or not all(isinstance(name, str) for name in skipped):
-            raise ValueError(f"modules_to_not_convert={skipped!r} must be a list of module names.")
-        if not (self.tokenizer is None or isinstance(self.tokenizer, str | os.PathLike) or callable(self.tokenizer)):
-            raise ValueError(f"tokenizer={self.tokenizer!r} must be a tokenizer, or its folder or Hub name.")
-        embedding_scheme = None
-        if self.embedding_bits != FLOAT_BITS:
-            # At 8 bits, zero points gain nothing.
-            embedding_scheme = Scheme(
-                self.embedding_bits, self.group_size, self.embedding_bits == 8 or scheme.symmetric
+        method, max_bytes = read_method(self.quant_method), read_size("max_size", self.max_size)
+        if max_bytes and (fixed := self._given("bits", "group_size")):
+            raise ValueError(
+                f"{' and '.join(fixed)} would have no effect: max_size chooses bits and group size for each layer. "
+                "To fix those of some layers, use overrides."
             )
-        compute = _dtype_name("compute_dtype", self.compute_dtype, ["int8", *FLOAT_NAMES])
+        layer_wise = None if self.use_layer_wise is None else read_flag("use_layer_wise", self.use_layer_wise)
+        if layer_wise and method == Method.BEST:
+            raise ValueError(
+                "use_layer_wise=True is not supported with the method best, which needs gradients through the whole "
+                "model. Use the method gptq."
+            )
+        if not isinstance(self.work_dir, str | os.PathLike | None) or self.work_dir == "":
+            raise ValueError(f"work_dir={self.work_dir!r} must be the path of a folder.")
+        if not (isinstance(self.tokenizer, str | os.PathLike | None) or callable(self.tokenizer)):
+            raise ValueError(f"tokenizer={self.tokenizer!r} must be a tokenizer, or its folder or Hub name.")
+        compute = read_dtype_name("compute_dtype", self.compute_dtype, "int8")
         return Recipe(
-            scheme=scheme,
-            embedding_scheme=embedding_scheme,
-            scale_dtype=FLOAT_NAMES[_dtype_name("scale_dtype", self.scale_dtype, [*FLOAT_NAMES])],
-            search=bool(self.use_mse_search),
+            scheme=Scheme(self.bits, self.group_size, read_flag("sym", self.sym)),
+            embedding_scheme=self._embedding_scheme(),
+            scale_dtype=FLOAT_NAMES[read_dtype_name("scale_dtype", self.scale_dtype)],
+            search=self.use_mse_search is None or read_flag("use_mse_search", self.use_mse_search),
             rounding=Rounding.ONCE if compute == "int8" else Rounding.NONE,
             model_dtype=FLOAT_NAMES.get(compute),
-            skipped_modules=tuple(skipped),
+            skipped_modules=read_skipped(self.modules_to_not_convert),
             calibration=self._calibration(),
             tokenizer=self.tokenizer,
+            method=method,
+            options=read_options(method, self._given(*METHOD_ARGUMENTS)),
+            overrides=read_overrides(self.overrides),
+            max_bytes=max_bytes,
+            layer_wise=layer_wise,
+            work_dir=None if self.work_dir is None else Path(self.work_dir).expanduser(),
+            free_embeddings=bool(max_bytes) and not self._given("embedding_bits"),
         )
 
+    def _embedding_scheme(self) -> Scheme | None:
+        bits = read_bits_or_float("embedding_bits", self.embedding_bits)
+        # At 8 bits, zero points gain nothing.
+        return None if bits == FLOAT_BITS else Scheme(bits, self.group_size, bits == 8 or bool(self.sym))
+
     def _calibration(self) -> Calibration | None:
-        given = {name: getattr(self, name) for name in (*GPTQ_DEFAULTS, "dataset", "dataset_column")}
-        given = {name: value for name, value in given.items() if value is not None}
-        if _method(self.quant_method) == Method.RTN:
-            if given:
+        if not self._needs_text():
+            if given := self._given(*CALIBRATION_DEFAULTS, "dataset", "dataset_column"):
                 raise ValueError(
-                    f"{', '.join(given)} would have no effect: rtn does not calibrate. Use the method gptq."
+                    f"{', '.join(given)} would have no effect: {read_method(self.quant_method)} does not calibrate. "
+                    "Use the method gptq."
                 )
             return None
         if self.dataset is None and self.dataset_column is not None:
             raise ValueError("dataset_column would have no effect without a dataset.")
-        _check_flags(self, "desc_act", "static_groups", "true_sequential")
-        values: dict[str, Any] = GPTQ_DEFAULTS | given | {"seed": self.seed}
-        for name, least in {"num_samples": 1, "batch_size": 1, "seq_len": 2, "block_size": 1, "seed": 0}.items():
-            if type(values[name]) is not int or values[name] < least:
-                raise ValueError(f"{name}={values[name]!r} must be a whole number of at least {least}.")
-        if not isinstance(values["damp_percent"], int | float) or not 0 <= values["damp_percent"] <= 1:
-            raise ValueError(f"damp_percent={values['damp_percent']!r} must be from 0 to 1.")
-        if values["desc_act"] and not values["static_groups"]:
-            raise ValueError("static_groups=False needs desc_act=False: act-order is done with static groups only.")
-        options = GptqOptions(
-            *(values[name] for name in ("damp_percent", "block_size", "desc_act", "static_groups")),
-            search=bool(self.use_mse_search),  # type: ignore[misc]
+        return Calibration(
+            self.dataset,
+            self.dataset_column,
+            samples=read_count("num_samples", self.num_samples),
+            length=read_count("seq_len", self.seq_len, least=2),
+            batch_size=read_count("batch_size", self.batch_size),
+            seed=read_count("seed", self.seed, least=0),
         )
-        sizes = values["num_samples"], values["seq_len"], values["batch_size"]
-        return Calibration(self.dataset, self.dataset_column, *sizes, self.seed, values["true_sequential"], options)
 
     def post_init_cpu(self) -> None:
         self.recipe()
 
     def to_dict(self) -> dict[str, Any]:
-        """The constructor's arguments, less the tokenizer and dataset: a saved model reveals neither paths nor text."""
-        names = inspect.signature(INCWeightQuantizationConfig.__init__).parameters
-        values = {name: getattr(self, name) for name in names if name not in ("self", "tokenizer", "dataset")}
+        """Arguments that make an equal config, in the types of JSON."""
+        names = list(inspect.signature(INCWeightQuantizationConfig.__init__).parameters)[1:]
+        values = {name: getattr(self, name) for name in names if name not in NEVER_SAVED}
+        if self.max_size is not None:
+            values |= {name: vars(self)[name] for name in CHOSEN_BY_BUDGET}
         # A program may have set these in any spelling.
-        return values | {
-            "quant_method": str(_method(self.quant_method)),
-            "scale_dtype": _dtype_name("scale_dtype", self.scale_dtype, [*FLOAT_NAMES]),
-            "compute_dtype": _dtype_name("compute_dtype", self.compute_dtype, ["int8", *FLOAT_NAMES]),
-            "dataset_column": None,
+        values |= {
+            "quant_method": str(read_method(self.quant_method)),
+            "scale_dtype": read_dtype_name("scale_dtype", self.scale_dtype),
+            "compute_dtype": read_dtype_name("compute_dtype", self.compute_dtype, "int8"),
+            "modules_to_not_convert": list(read_skipped(self.modules_to_not_convert)) or None,
+            "overrides": write_overrides(read_overrides(self.overrides)),
+            "max_size": read_size("max_size", self.max_size),
         }
+        return {name: value for name, value in values.items() if value is not None}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, INCWeightQuantizationConfig) and self.to_dict() == other.to_dict()
@@ -167,25 +206,3 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         os.makedirs(save_directory, exist_ok=True)
         self.to_json_file(Path(save_directory, "quantize_config.json"))
-
-
-def _method(name: Any) -> Method:
-    spelling = str(getattr(name, "value", name)).lower()
-    if spelling == "inc":  # The name under which Transformers knows this package.
-        return Method.RTN
-    if spelling not in list(Method):
-        raise ValueError(f"quant_method={name!r} is not supported: use {' or '.join(Method)}.")
-    return Method(spelling)
-
-
-def _dtype_name(argument: str, value: str | torch.dtype, choices: list[str]) -> str:
-    name = str(value).lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
-    if name not in choices:
-        raise ValueError(f"{argument}={value!r} is not supported: use one of {', '.join(choices)}.")
-    return name
-
-
-def _check_flags(config: INCWeightQuantizationConfig, *names: str) -> None:
-    for name in names:
-        if getattr(config, name) not in (True, False, None):
-            raise ValueError(f"{name}={getattr(config, name)!r} must be True or False.")

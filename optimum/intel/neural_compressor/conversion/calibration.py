@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..algorithms.gptq import gptq
+from ..algorithms.gptq import GptqOptions, gptq
 from ..algorithms.hessian import Hessian
 from ..algorithms.rtn import round_to_nearest
 from ..configuration.recipe import Calibration, Recipe
@@ -70,8 +70,8 @@ def calibrate(
     model: Any, schemes: dict[Site, Scheme], samples: list[torch.Tensor], recipe: Recipe
 ) -> Iterator[tuple[Site, list[QuantizedWeight | None]]]:
     """Yields each site with its weights: None for one that no token reached. Put them in before taking the next."""
-    assert recipe.calibration
-    options, size = recipe.calibration.gptq, recipe.calibration.batch_size
+    assert recipe.calibration and isinstance(recipe.options, GptqOptions)
+    options, size = recipe.options, recipe.calibration.batch_size
     shrinkage = OWN_TEXT_SHRINKAGE if recipe.calibration.dataset is None else 0
     watched = {site: watch(site) for site in schemes}
     blocks = group_by_block(model, list(schemes))
@@ -83,7 +83,7 @@ def calibrate(
             left = blocks.pop(block)
             while left:
                 hessians = _gather([matrix for site in left for matrix in watched[site]], run_block)
-                ready = _first_stage(left, watched, hessians) if recipe.calibration.sequential else left
+                ready = _first_stage(left, watched, hessians) if options.sequential else left
                 # Layers with the same inputs, such as q, k and v, are solved as one.
                 sharing: dict[tuple[Hessian, Scheme], list[tuple[Site, WatchedMatrix]]] = {}
                 for site in ready:

@@ -1,0 +1,78 @@
+"""Reading one argument's value, or refusing it by name."""
+
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+import torch
+
+from ..weight import BITS
+from .recipe import FLOAT_BITS, Method
+
+FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BYTES_IN = {"": 1, "b": 1} | {
+    f"{prefix}{unit}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for unit, base in {"b": 1000, "ib": 1024}.items()
+}
+
+
+def read_method(value: Any) -> Method:
+    spelling = str(getattr(value, "value", value)).lower()
+    if spelling == "inc":  # The name under which Transformers knows this package.
+        return Method.RTN
+    try:
+        return Method(spelling)
+    except ValueError:
+        raise ValueError(f"quant_method={value!r} is not supported: use one of {', '.join(Method)}.") from None
+
+
+def read_dtype_name(argument: str, value: str | torch.dtype, *others: str) -> str:
+    name = str(value).lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+    if name not in (choices := [*others, *FLOAT_NAMES]):
+        raise ValueError(f"{argument}={value!r} is not supported: use one of {', '.join(choices)}.")
+    return name
+
+
+def read_size(argument: str, value: Any) -> int | None:
+    """In bytes."""
+    if value is None:
+        return None
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([a-z]*)", str(value).strip().lower())
+    if found and found[2] in BYTES_IN:
+        size = Decimal(found[1]) * BYTES_IN[found[2]]
+        if size >= 1 and (found[2] or size == int(size)):
+            return int(size)
+    raise ValueError(f"{argument}={value!r} must be a number of bytes, or a size such as 89MB, 1.2GB or 90MiB.")
+
+
+def read_bits_or_float(argument: str, value: Any) -> int:
+    if type(value) is not int or value not in (*BITS, FLOAT_BITS):
+        choices = ", ".join(map(str, BITS))
+        raise ValueError(f"{argument}={value!r} is not supported: use {choices}, or {FLOAT_BITS} for float.")
+    return value
+
+
+def read_flag(argument: str, value: Any) -> bool:
+    if value not in (True, False, None):
+        raise ValueError(f"{argument}={value!r} must be True or False.")
+    return bool(value)
+
+
+def read_count(argument: str, value: Any, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{argument}={value!r} must be a whole number of at least {least}.")
+    return value
+
+
+def read_share(argument: str, value: Any) -> float:
+    if type(value) is bool or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise ValueError(f"{argument}={value!r} must be from 0 to 1.")
+    return value
+
+
+def read_rate(argument: str, value: Any) -> float:
+    if type(value) is bool or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{argument}={value!r} must be a number above 0.")
+    return value
