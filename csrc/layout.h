@@ -4,12 +4,21 @@
 //
 //   header: | 32 scales | 32 zero points, if asymmetric |
 //   line:   | word of output 0 | word of output 1 | ... | word of output 31 |      128 bytes
-//   word:   8 bits: byte j is input j.  4 bits: byte j has input j low and input j + 4 high.
+//
+// A span of 32 inputs fills as many lines as a code has bits. It is 8 quads of 4 inputs, and byte j of every word
+// serves input j of the quads. A byte holds the codes of as many quads as fit whole, and the last quads are pieced
+// together from the bits that this leaves. The quad that each bit of a byte belongs to, lowest bit first, line by line:
+//
+//   2 bits:  00112233 44556677
+//   3 bits:  00011166 22233367 44455577
+//   4 bits:  00001111 22223333 44445555 66667777
+//   5 bits:  00000555 11111556 22222666 33333677 44444777
+//   6 bits:  00000066 11111166 22222266 33333377 44444477 55555577
 //
 // One vector load therefore holds four inputs for each of its outputs, which is what the byte
 // dot-product instructions want, and no sum ever crosses lanes.
 //
-// Lines are dealt in turn into four streams that lie far apart, with the headers as a fifth:
+// Lines are dealt in turn into streams that lie far apart, with the headers as one more. At 4 and 8 bits:
 //
 //   | lines 0, 4, 8, ... | lines 1, 5, 9, ... | lines 2, 6, ... | lines 3, 7, ... | headers |
 //
@@ -23,6 +32,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "floats.h"
 
@@ -30,12 +40,66 @@ namespace inc {
 
 constexpr int kPanel = 32;
 constexpr int kLine = 4 * kPanel;
-constexpr int kStreams = 4;
+constexpr int kSpan = 32, kQuads = kSpan / 4;
 constexpr int kPrefetchBytes = 512;  // In each stream.
 constexpr int kTileRows = 6;
 constexpr int kMaxBlock = 64;
 
 INC_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A span takes the same number of lines from each.
+constexpr int streams_of(int bits) { return bits == 8 ? 4 : bits; }
+
+// Calls body(std::integral_constant) with `bits`. Mirrored by BITS of weight.py.
+template <class Body>
+INC_INLINE void with_bits(int64_t bits, const Body& body) {
+  if (bits == 2) return body(std::integral_constant<int, 2>{});
+  if (bits == 3) return body(std::integral_constant<int, 3>{});
+  if (bits == 4) return body(std::integral_constant<int, 4>{});
+  if (bits == 5) return body(std::integral_constant<int, 5>{});
+  if (bits == 6) return body(std::integral_constant<int, 6>{});
+  body(std::integral_constant<int, 8>{});
+}
+
+// Some bits of a quad's four codes: `word >> shift & mask`, of one line of its span.
+struct Piece {
+  int line, shift;
+  uint32_t mask;
+};
+
+struct Quad {
+  int count;
+  Piece pieces[3];
+};
+
+constexpr Quad quad_of(int bits, int quad) {
+  const auto mask = [](int low, int high) { return 0x01010101u * ((1 << high) - (1 << low)); };
+  const int whole = 8 / bits, spare = 8 % bits;
+  if (quad < whole * bits) return {1, {{quad / whole, quad % whole * bits, mask(0, bits)}}};
+  Quad result = {};
+  for (int low = 0; low < bits;) {
+    const int place = (quad - whole * bits) * bits + low, from = 8 - spare + place % spare;
+    const int high = std::min(bits, low + 8 - from);
+    result.pieces[result.count++] = {place / spare, from - low, mask(low, high)};
+    low = high;
+  }
+  return result;
+}
+
+template <int kBits>
+constexpr Quad kQuadsOf[kQuads] = {quad_of(kBits, 0), quad_of(kBits, 1), quad_of(kBits, 2), quad_of(kBits, 3),
+                                   quad_of(kBits, 4), quad_of(kBits, 5), quad_of(kBits, 6), quad_of(kBits, 7)};
+
+// The four codes of a quad, a byte each. word(line) reads one output's word.
+template <int kBits, class Word>
+INC_INLINE uint32_t read_quad(int index, const Word& word) {
+  const Quad& quad = kQuadsOf<kBits>[index];
+  uint32_t codes = 0;
+  INC_UNROLL for (int piece = 0; piece < quad.count; ++piece) {
+    codes |= word(quad.pieces[piece].line) >> quad.pieces[piece].shift & quad.pieces[piece].mask;
+  }
+  return codes;
+}
 
 // Mirrored by kernels/library.py.
 struct Weight {
@@ -51,12 +115,13 @@ struct Weight {
   int64_t block() const { return std::min<int64_t>(group & -group, kMaxBlock); }
   int64_t scale_bytes() const { return kPanel * size_of(scale_type); }
   int64_t header_bytes() const { return scale_bytes() + (asymmetric ? kPanel : 0); }
-  int64_t group_lines() const { return group * bits / 32; }
+  int64_t spans() const { return ceil_div(padded_inputs(), kSpan); }
+  int64_t streams() const { return streams_of(bits); }
   // Of one panel in one stream.
-  int64_t run_bytes() const { return ceil_div(groups() * group_lines(), kStreams) * kLine; }
+  int64_t run_bytes() const { return spans() * kLine * (bits == 8 ? 2 : 1); }
   // The gap keeps long streams out of each other's cache sets.
   int64_t stream_bytes() const { return panels() * run_bytes() + (panels() * run_bytes() < 16384 ? 0 : 5 * kLine); }
-  int64_t bytes() const { return kStreams * stream_bytes() + panels() * groups() * header_bytes(); }
+  int64_t bytes() const { return streams() * stream_bytes() + panels() * groups() * header_bytes(); }
 };
 
 // Where one panel lies.
@@ -68,31 +133,43 @@ struct Panel {
         header_bytes(weight.header_bytes()),
         stream_bytes(weight.stream_bytes()),
         lines(weight.data + index * weight.run_bytes()),
-        headers(weight.data + kStreams * stream_bytes + index * weight.groups() * header_bytes) {}
+        headers(weight.data + weight.streams() * stream_bytes + index * weight.groups() * header_bytes) {}
 
   int64_t bits;
   FloatType scale_type;
   int64_t asymmetric, header_bytes, stream_bytes;
   uint8_t *lines, *headers;
 
-  uint8_t* line(uint64_t index) const { return lines + index % kStreams * stream_bytes + index / kStreams * kLine; }
+  template <int kBits>
+  uint8_t* line(uint64_t span, uint64_t index) const {
+    constexpr int kStreams = streams_of(kBits);
+    return lines + index % kStreams * stream_bytes + (span * (kBits / kStreams) + index / kStreams) * kLine;
+  }
   uint8_t* header(int64_t group) const { return headers + group * header_bytes; }
 
   float scale(int64_t group, int lane) const { return read_float(header(group), scale_type, lane); }
   int zero(int64_t group, int lane) const {
     return asymmetric ? header(group)[header_bytes - kPanel + lane] : 1 << (bits - 1);
   }
-  int code(int lane, uint64_t input) const {
-    if (bits == 8) return line(input / 4)[lane * 4 + input % 4];
-    return line(input / 8)[lane * 4 + input % 4] >> (input & 4) & 15;
+  // Of inputs `first` to `first + count`, both multiples of 4.
+  void read_codes(int lane, uint64_t first, uint64_t count, uint8_t* codes) const {
+    with_bits(bits, [&](auto width) {
+      for (uint64_t input = first; input < first + count; input += 4, codes += 4) {
+        const uint32_t quad = read_quad<width>(input / 4 % kQuads, [&](int index) {
+          return reinterpret_cast<const uint32_t*>(line<width>(input / kSpan, index))[lane];
+        });
+        std::memcpy(codes, &quad, 4);
+      }
+    });
   }
 };
 
 struct Block {
   float scale;
   float sum;  // Of the codes: it pays for the weights' zero points.
-  // -8 times the sum of the codes at places 0 and 1 of each word, and at places 2 and 3. See isa/avx2.cpp.
-  int16_t centering[2];
+  // The sum of the codes at places 0 and 1 of each quad, and at places 2 and 3: times -8 for the whole block, times -16
+  // for each 32 inputs, and times -32 for each 16. See isa/avx2.cpp.
+  int16_t centering[1 + 2 + 4][2];
 };
 
 // One row inside its tile.

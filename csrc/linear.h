@@ -83,7 +83,9 @@ Activations stage_rows(const Kernels& kernels, Member& member, const Activations
 inline void prefetch_start(const Weight& weight, const Member& member) {
   const Panel panel(weight, weight.panels() * member.index / member.count);
   for (int offset = 0; offset < kPrefetchBytes; offset += 64) {
-    for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(panel.line(stream) + offset);
+    for (int stream = 0; stream < weight.streams(); ++stream) {
+      __builtin_prefetch(panel.lines + stream * panel.stream_bytes + offset);
+    }
     __builtin_prefetch(panel.headers + offset);
   }
 }

@@ -15,6 +15,79 @@ INC_INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
 INC_INLINE uint32_t interleave(uint32_t word) { return swap_bits(swap_bits(word, 0x0000ff00, 8), 0x00f000f0, 4); }
 INC_INLINE uint32_t deinterleave(uint32_t word) { return swap_bits(swap_bits(word, 0x00f000f0, 4), 0x0000ff00, 8); }
 
+// The lowest four codes of a bit stream become a byte each, and back.
+template <int kBits>
+INC_INLINE uint32_t spread(uint32_t stream) {
+  constexpr uint32_t kPair = (1 << 2 * kBits) - 1, kCodes = 0x00010001 * ((1 << kBits) - 1);
+  const uint32_t pairs = (stream & kPair) | (stream >> 2 * kBits & kPair) << 16;
+  return (pairs & kCodes) | (pairs >> kBits & kCodes) << 8;
+}
+
+template <int kBits>
+INC_INLINE uint32_t gather(uint32_t bytes) {
+  const uint32_t pairs = (bytes & 0x00ff00ff) | (bytes >> 8 & 0x00ff00ff) << kBits;
+  return (pairs & 0xffff) | pairs >> 16 << 2 * kBits;
+}
+
+// Turns the words of one span from bit streams into lines, or back.
+template <bool kPack, int kBits>
+void reorder_span(uint32_t (*words)[kPanel]) {
+  for (int lane = 0; kBits != 8 && lane < kPanel; ++lane) {
+    uint32_t result[kBits] = {};
+    if constexpr (kBits == 4) {
+      INC_UNROLL for (int line = 0; line < kBits; ++line) {
+        result[line] = kPack ? interleave(words[line][lane]) : deinterleave(words[line][lane]);
+      }
+    } else if constexpr (kBits != 8) {
+      INC_UNROLL for (int index = 0; index < kQuads; ++index) {
+        const int word = index * 4 * kBits / 32, shift = index * 4 * kBits % 32;
+        const bool crosses = shift + 4 * kBits > 32;
+        if (kPack) {
+          const uint32_t codes =
+              spread<kBits>(words[word][lane] >> shift | (crosses ? words[word + 1][lane] << (32 - shift) : 0));
+          const Quad& quad = kQuadsOf<kBits>[index];
+          INC_UNROLL for (int piece = 0; piece < quad.count; ++piece) {
+            result[quad.pieces[piece].line] |= (codes & quad.pieces[piece].mask) << quad.pieces[piece].shift;
+          }
+        } else {
+          const uint32_t stream = gather<kBits>(read_quad<kBits>(index, [&](int line) { return words[line][lane]; }));
+          result[word] |= stream << shift;
+          if (crosses) result[word + 1] |= stream >> (32 - shift);
+        }
+      }
+    }
+    INC_UNROLL for (int line = 0; line < kBits; ++line) words[line][lane] = result[line];
+  }
+}
+
+// Through a square of words, so that both sides are touched a cache line at a time.
+template <bool kPack, int kBits>
+void copy_codes(const Panel& panel, int64_t spans, int64_t lanes, int64_t row_words, uint32_t* words) {
+  constexpr int kSquareSpans = (16 + kBits - 1) / kBits;
+  for (int64_t start = 0; start < spans; start += kSquareSpans) {
+    uint32_t square[kSquareSpans * kBits][kPanel] = {};
+    const int64_t count = std::min<int64_t>(kSquareSpans, spans - start);
+    const int64_t real = std::min(count * kBits, row_words - start * kBits);
+    for (int64_t span = 0; !kPack && span < count; ++span) {
+      for (int line = 0; line < kBits; ++line) {
+        std::memcpy(square[span * kBits + line], panel.line<kBits>(start + span, line), kLine);
+      }
+      reorder_span<false, kBits>(square + span * kBits);
+    }
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      uint32_t* row = words + lane * row_words + start * kBits;
+      for (int64_t line = 0; line < real; ++line)
+        kPack ? square[line][lane] = row[line] : row[line] = square[line][lane];
+    }
+    for (int64_t span = 0; kPack && span < count; ++span) {
+      reorder_span<true, kBits>(square + span * kBits);
+      for (int line = 0; line < kBits; ++line) {
+        std::memcpy(panel.line<kBits>(start + span, line), square[span * kBits + line], kLine);
+      }
+    }
+  }
+}
+
 // Copies one panel in either direction. Padding is all zeros, scales included.
 template <bool kPack>
 void copy_panel(const Weight& weight, int64_t index, uint32_t* words, uint8_t* scales, uint8_t* zeros) {
@@ -39,29 +112,9 @@ void copy_panel(const Weight& weight, int64_t index, uint32_t* words, uint8_t* s
   }
   if (zeros) copy_header(zeros, weight.scale_bytes());
 
-  // Through a square of words, so that both sides are touched a cache line at a time.
-  constexpr int kSquareLines = 16;
-  const int64_t lines = groups * weight.group_lines();
-  for (int64_t start = 0; start < lines; start += kSquareLines) {
-    uint32_t square[kSquareLines][kPanel] = {};
-    const int64_t count = std::min<int64_t>(kSquareLines, lines - start), real = std::min(count, row_words - start);
-    for (int64_t line = 0; !kPack && line < count; ++line) {
-      std::memcpy(square[line], panel.line(start + line), kLine);
-      for (int lane = 0; weight.bits == 4 && lane < kPanel; ++lane)
-        square[line][lane] = deinterleave(square[line][lane]);
-    }
-    for (int64_t lane = 0; lane < lanes; ++lane) {
-      uint32_t* row = words + (first + lane) * row_words + start;
-      for (int64_t line = 0; line < real; ++line)
-        kPack ? square[line][lane] = row[line] : row[line] = square[line][lane];
-    }
-    for (int64_t line = 0; kPack && line < count; ++line) {
-      if (weight.bits == 4) {
-        for (int lane = 0; lane < kPanel; ++lane) square[line][lane] = interleave(square[line][lane]);
-      }
-      std::memcpy(panel.line(start + line), square[line], kLine);
-    }
-  }
+  with_bits(weight.bits, [&](auto bits) {
+    copy_codes<kPack, bits>(panel, weight.spans(), lanes, row_words, words + first * row_words);
+  });
 }
 
 template <bool kPack>
@@ -82,12 +135,14 @@ Status copy_weight(const Weight& weight, uint32_t* words, uint8_t* scales, uint8
 void dequantize_row(const Weight& weight, int64_t output, float* values) {
   const Panel panel(weight, output / kPanel);
   const int lane = output % kPanel;
-  for (int64_t group = 0; group < weight.groups(); ++group) {
-    const float scale = panel.scale(group, lane);
-    const int zero = panel.zero(group, lane);
-    const int64_t end = std::min((group + 1) * weight.group, weight.inputs);
-    for (int64_t input = group * weight.group; input < end; ++input)
-      values[input] = (panel.code(lane, input) - zero) * scale;
+  for (int64_t first = 0, block = weight.block(); first < weight.inputs; first += block) {
+    const float scale = panel.scale(first / weight.group, lane);
+    const int zero = panel.zero(first / weight.group, lane);
+    uint8_t codes[kMaxBlock];
+    panel.read_codes(lane, first, block, codes);
+    for (int64_t input = 0; input < std::min(block, weight.inputs - first); ++input) {
+      values[first + input] = (codes[input] - zero) * scale;
+    }
   }
 }
 

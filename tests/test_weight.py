@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from optimum.intel.neural_compressor.weight import QuantizedWeight, Scheme, pack_bits, unpack_bits
+from optimum.intel.neural_compressor.weight import BITS, QuantizedWeight, Scheme, pack_bits, unpack_bits
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("count", [1, 3, 8, 13, 64])
 def test_each_row_is_one_little_endian_bit_stream(bits, count):
     codes = torch.randint(2**bits, (5, count), dtype=torch.uint8, generator=torch.Generator().manual_seed(count))

@@ -1,8 +1,9 @@
-// AVX2 has no byte dot product into 32 bits, so sums stay in 16 bits for a whole block.
+// AVX2 has no byte dot product into 32 bits, so sums stay in 16 bits for a window of inputs, half of them to each sum.
 //
 // They may wrap on the way, which is harmless: only the final sum must fit. Starting from Block::centering makes that
-// the sum of (nibble - 8) * code over at most 32 inputs, at most 32 * 8 * 127 = 32512. An 8-bit weight is taken as two
-// nibbles, so that no pair of products saturates either.
+// the sum of (weight - center) * code. The window is 64 inputs up to 4 bits, 32 at 5 and 16 at 6, so the sum is at most
+// 32 * 8 * 127 = 16 * 16 * 127 = 8 * 32 * 127 = 32512. An 8-bit weight is taken as two nibbles, so that no pair of
+// products saturates either.
 #ifdef __x86_64__
 #include "x86.h"
 
@@ -13,10 +14,14 @@ namespace {
 #include "ymm.h"
 
 struct Dot {
-  static constexpr bool kNibblesOnly = true;
-  static constexpr int kCenter = 8;
+  static constexpr int kMostBits = 6;
+  static constexpr int bits_for(int bits) { return std::max(bits, 4); }
+  static constexpr int center(int bits) { return 1 << (bits - 1); }
+  static constexpr int windows(int bits) { return 1 << (bits - 4); }
 
-  static INC_INLINE Ints start(const Block& block) { return broadcast(block.centering); }
+  static INC_INLINE Ints start(const Block& block, int bits, int64_t window) {
+    return broadcast(block.centering[windows(bits) - 1 + window]);
+  }
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
     // A tile fills all 16 registers. Given intrinsics, compilers regroup the additions, and spill.
     Ints pairs;

@@ -26,7 +26,7 @@ void round(const float* values, const Activations& x, int64_t index, int64_t fir
       row.code(first + input) = usable ? static_cast<int8_t>(std::nearbyint(values[input] * (127 / peak))) : 0;
       sum += row.code(first + input);
     }
-    row.block(first / x.block) = {peak / 127, static_cast<float>(sum), {0, 0}};
+    row.block(first / x.block) = {peak / 127, static_cast<float>(sum), {}};
   }
 }
 
@@ -38,10 +38,10 @@ void multiply(const Weight& weight, int64_t index, const Activations& x, float* 
   for (int64_t first = 0; first < x.width; first += x.block) {
     const int64_t group = first / weight.group;
     for (int lane = 0; lane < kPanel; ++lane) {
+      uint8_t codes[kMaxBlock];
+      panel.read_codes(lane, first, x.block, codes);
       int steps[kMaxBlock];
-      for (int input = 0; input < x.block; ++input) {
-        steps[input] = panel.code(lane, first + input) - panel.zero(group, lane);
-      }
+      for (int input = 0; input < x.block; ++input) steps[input] = codes[input] - panel.zero(group, lane);
       const float scale = panel.scale(group, lane);
       for (int64_t row = 0; row < x.rows; ++row) sums[row * kPanel + lane] += scale * block_product(row, first, steps);
     }

@@ -1,10 +1,12 @@
 // With `dot_bytes`, sums are 32 bits wide from the start, and need no care.
 
 struct Dot {
-  static constexpr bool kNibblesOnly = false;
-  static constexpr int kCenter = 0;
+  static constexpr int kMostBits = 8;
+  static constexpr int bits_for(int) { return 8; }
+  static constexpr int center(int) { return 0; }
+  static constexpr int windows(int) { return 1; }
 
-  static INC_INLINE Ints start(const Block&) { return Ints{}; }
+  static INC_INLINE Ints start(const Block&, int, int64_t) { return Ints{}; }
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) { return dot_bytes(sums, weights, codes); }
   static INC_INLINE Ints finish(Ints sums, int) { return sums; }
 };

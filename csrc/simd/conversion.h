@@ -23,6 +23,18 @@ void narrow(const float* from, int64_t count, FloatType type, void* to) {
   for (; index < count; ++index) write_float(to, type, index, from[index]);
 }
 
+// `read_quad` for a vector of outputs, whose words start `offset` bytes into each line.
+template <int kBits>
+INC_INLINE Ints load_quad(const Panel& panel, uint64_t span, int index, int offset) {
+  const Quad& quad = kQuadsOf<kBits>[index];
+  Ints codes = {};
+  INC_UNROLL for (int number = 0; number < quad.count; ++number) {
+    const Piece& piece = quad.pieces[number];
+    codes |= load<Ints>(panel.line<kBits>(span, piece.line) + offset) >> piece.shift & int32_t(piece.mask);
+  }
+  return codes;
+}
+
 template <int kBits>
 INC_INLINE Floats load_zeros(const Panel& panel, const uint8_t* header, int vector) {
   if (!panel.asymmetric) return splat(1 << (kBits - 1));

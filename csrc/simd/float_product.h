@@ -61,28 +61,34 @@ struct NoPrefetch {
   INC_INLINE void operator()(int64_t) const {}
 };
 
-// values [count, kPanel]; `first` and `count` are multiples of 8.
+// values [count, kPanel]. `first` is a multiple of kSpan, and `count` of 8.
 template <int kBits>
 void dequantize_stretch(const Panel panel, int64_t group, int64_t first, int64_t count, float* __restrict values) {
-  constexpr int kWordInputs = 32 / kBits;
-  for (const int64_t end = first + count; first < end;) {
+  for (int vector = 0; vector < kPanelVectors; ++vector) {
     const uint8_t* header = panel.header(first / group);
-    const int64_t inputs = std::min(end - first, group - first % group);
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      const Floats scales = load_as(panel.scale_type, header, vector * kLanes);
-      const Floats offsets = -load_zeros<kBits>(panel, header, vector) * scales;
-      for (int64_t line = 0; line < inputs / kWordInputs; ++line) {
-        const uint8_t* at = panel.line(first / kWordInputs + line) + vector * kVectorBytes;
-        __builtin_prefetch(at + kPrefetchBytes);
-        const Ints words = load<Ints>(at);
-        INC_UNROLL for (int input = 0; input < kWordInputs; ++input) {
-          const Ints codes = words >> (input % 4 * 8 + input / 4 * 4) & ((1 << kBits) - 1);
-          store(values + (line * kWordInputs + input) * kPanel + vector * kLanes, to_floats(codes) * scales + offsets);
+    Floats scales, offsets;
+    const auto enter_group = [&]() __attribute__((always_inline)) {
+      scales = load_as(panel.scale_type, header, vector * kLanes);
+      offsets = -load_zeros<kBits>(panel, header, vector) * scales;
+    };
+    enter_group();
+    for (int64_t start = 0, left = group - first % group; start < count; start += kSpan) {
+      const int64_t span = (first + start) / kSpan;
+      Ints quads[kQuads];
+      INC_UNROLL for (int line = 0; line < kBits; ++line) {
+        __builtin_prefetch(panel.line<kBits>(span, line) + vector * kVectorBytes + kPrefetchBytes);
+      }
+      INC_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        quads[quad] = load_quad<kBits>(panel, span, quad, vector * kVectorBytes);
+      }
+      for (int64_t step = 0; step < std::min<int64_t>(kSpan, count - start); step += 8, left -= 8) {
+        if (left == 0) left = group, header += panel.header_bytes, enter_group();
+        INC_UNROLL for (int input = 0; input < 8; ++input) {
+          const Ints codes = quads[step / 4 + input / 4] >> input % 4 * 8 & 255;
+          store(values + (start + step + input) * kPanel + vector * kLanes, to_floats(codes) * scales + offsets);
         }
       }
     }
-    first += inputs;
-    values += inputs * kPanel;
   }
 }
 
@@ -93,7 +99,7 @@ void multiply_floats(const Weight& weight, int64_t index, const Activations& x, 
   std::fill_n(sums, x.rows * kPanel, 0.f);
   for (int64_t first = 0; first < x.width; first += kStretch) {
     const int64_t count = std::min(kStretch, x.width - first);
-    (weight.bits == 4 ? dequantize_stretch<4> : dequantize_stretch<8>)(panel, weight.group, first, count, values);
+    with_bits(weight.bits, [&](auto bits) { dequantize_stretch<bits>(panel, weight.group, first, count, values); });
     for (int64_t row = 0; row < x.rows; row += kTileRows) {
       with_constant<kTileRows>(x.rows - row, [&](auto rows) {
         float_tiles<rows>(x.floats + row * x.width + first, x.width, values, kPanel, count, sums + row * kPanel, kPanel,

@@ -103,7 +103,7 @@ def test_a_config_that_disagrees_with_the_tensors_is_refused(changes, folder, lo
         lambda ours: ours["weights"].pop(0),
         lambda ours: ours["weights"][1]["names"].pop(),
         lambda ours: ours["weights"][1]["scheme"].update(bits=8),
-        lambda ours: ours["weights"][1]["scheme"].update(bits=3),
+        lambda ours: ours["weights"][1]["scheme"].update(bits=7),
         lambda ours: ours["weights"][1]["scheme"].update(group_size=32),
         lambda ours: ours["weights"][1]["scheme"].update(symmetric=True),
         lambda ours: ours["weights"][0].update(transposed=True),

@@ -95,7 +95,7 @@ def test_an_encoder_needs_a_dataset_for_gptq(refused, encoder):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (("--bits", 3), "bits=3"),
+        (("--bits", 7), "bits=7"),
         (("--bits", 0), "bits=0"),
         (("--group-size", 48), "group_size=48"),
         (("--group-size", 0), "group_size=0"),

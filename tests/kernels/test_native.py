@@ -15,7 +15,7 @@ from optimum.intel.neural_compressor.kernels.aten import AtenMatrix
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.native import NativeMatrix, linear_op
 from optimum.intel.neural_compressor.kernels.portable import PortableMatrix
-from optimum.intel.neural_compressor.weight import FLOAT_TYPES, QuantizedWeight, Rounding, Scheme
+from optimum.intel.neural_compressor.weight import BITS, FLOAT_TYPES, QuantizedWeight, Rounding, Scheme
 from tests.isas import VECTOR_ISAS, using_isa, using_threads
 from tests.tiny import relative_error
 
@@ -41,7 +41,7 @@ def random_case(seed):
     inputs = (
         choose.choice([1, 7, 67, 576, 1100]) if group == -1 else group * choose.choice([1, 2, 3, 9, 1 + 1200 // group])
     )
-    scheme = Scheme(choose.choice([4, 8]), group, choose.random() < 0.5)
+    scheme = Scheme(choose.choice(BITS), group, choose.random() < 0.5)
     weight = random_weight(scheme, choose.choice([1, 2, 31, 32, 33, 100]), inputs, choose.choice(FLOAT_TYPES), seed)
     rows = choose.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 40, *[270] * (inputs < 600)])
     torch.manual_seed(seed)
@@ -89,7 +89,7 @@ def test_packing_loses_nothing(backend):
         assert torch.equal(matrix.rows(ids), weight.dequantize()[ids])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("rows", [1, 7])
 def test_full_range_values_do_not_saturate(isa, bits, rows):
     top = 2**bits - 1

@@ -1,15 +1,19 @@
 """What every method produces and every kernel and format consumes: w = (code - zero point) * scale."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
 import torch.nn.functional as F
 
-BITS = (4, 8)
+BITS = (2, 3, 4, 5, 6, 8)
 WHOLE_ROW = -1
 FALLBACK_GROUP_SIZES = (64, 32, 16, 8)
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Codes are packed and unpacked about this many at a time, so that what lies between stays in a cache.
+SLICE_CODES = 1 << 19
 
 
 class Rounding(IntEnum):
@@ -28,7 +32,7 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in BITS:
-            raise ValueError(f"bits={self.bits!r} is not supported: use 4 or 8.")
+            raise ValueError(f"bits={self.bits!r} is not supported: use 2, 3, 4, 5, 6 or 8.")
         size = self.group_size
         if type(size) is not int or not (size in (WHOLE_ROW, 8, 16) or (size > 0 and size % 32 == 0)):
             raise ValueError(
@@ -63,19 +67,49 @@ def word_count(values: int, bits: int) -> int:
 
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """uint8 [rows, n] to int32 [rows, words]: each row one little-endian bit stream, with a tail of zeros."""
-    if tail := -codes.shape[1] % (32 // bits):
-        codes = F.pad(codes, (0, tail))
-    if bits == 4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    return codes.reshape(-1).view(torch.int32).view(len(codes), -1)
+    rows, count = codes.shape
+    if bits == 8:
+        return (F.pad(codes, (0, -count % 4)) if count % 4 else codes).reshape(-1).view(torch.int32).view(rows, -1)
+    words = codes.new_empty((rows, word_count(count, bits)), dtype=torch.int32)
+    for part in _row_slices(rows, count):
+        lanes = _padded(codes[part], count + -count % 32).view(torch.int64)
+        for width, low in _merges(bits):
+            lanes = (lanes >> width & low).bitwise_left_shift_(width * bits // 8).bitwise_or_(lanes & low)
+        stream = lanes.view(torch.uint8).unflatten(1, (-1, 8))[..., :bits].flatten(1)
+        words[part].view(torch.uint8).copy_(stream[:, : words.shape[1] * 4])
+    return words
 
 
 def unpack_bits(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     """The inverse of `pack_bits`, for rows of `count` values."""
-    codes = words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * 4)
-    if bits == 4:
-        codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(1)
-    return codes[:, :count]
+    stream = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), words.shape[1] * 4)
+    if bits == 8:
+        return stream[:, :count]
+    codes = stream.new_empty((len(words), count))
+    for part in _row_slices(len(words), count):
+        eights = _padded(stream[part], math.ceil(count / 32) * 4 * bits).unflatten(1, (-1, bits))
+        lanes = F.pad(eights, (0, 8 - bits)).flatten(1).view(torch.int64)
+        for width, low in reversed(_merges(bits)):
+            lanes = (lanes >> width * bits // 8 & low).bitwise_left_shift_(width).bitwise_or_(lanes & low)
+        codes[part] = lanes.view(torch.uint8)[:, :count]
+    return codes
+
+
+def _merges(bits: int) -> list[tuple[int, int]]:
+    """Eight codes in an int64 close ranks in three rounds: the width of the fields that pair up, and the mask of the
+    bits that the lower of each pair uses."""
+    return [(width, sum(2 ** (width * bits // 8) - 1 << at for at in range(0, 64, 2 * width))) for width in (8, 16, 32)]
+
+
+def _row_slices(rows: int, count: int) -> Iterator[slice]:
+    step = max(1, SLICE_CODES // count)
+    return (slice(first, first + step) for first in range(0, rows, step))
+
+
+def _padded(values: torch.Tensor, width: int) -> torch.Tensor:
+    padded = values.new_zeros((len(values), width))
+    padded[:, : values.shape[1]] = values
+    return padded
 
 
 @dataclass(frozen=True)

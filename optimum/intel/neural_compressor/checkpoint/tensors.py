@@ -1,4 +1,4 @@
-"""One weight as compressed-tensors stores it: `pack-quantized` at 4 bits, `int-quantized` at 8."""
+"""One weight as compressed-tensors stores it: `int-quantized` at 8 bits, `pack-quantized` below."""
 
 from collections.abc import Callable
 
