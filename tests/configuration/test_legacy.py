@@ -1,6 +1,15 @@
 import pytest
 
-from optimum.intel.neural_compressor import GPTQConfig, INCModelForCausalLM, RtnConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor import (
+    AutoRoundConfig,
+    AwqConfig,
+    GPTQConfig,
+    INCModelForCausalLM,
+    RtnConfig,
+    TeqConfig,
+    convert_to_quantized_model,
+)
+from optimum.intel.neural_compressor.configuration.recipe import AutoRoundOptions, AwqOptions
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from optimum.intel.neural_compressor.weight import Scheme
 from tests.tiny import tiny_model
@@ -38,7 +47,7 @@ def test_a_model_writes_less_text_than_a_dataset_gives():
     assert (GPTQConfig().n_samples, GPTQConfig().seq_len) == (32, 512)
 
 
-@pytest.mark.parametrize("config_class", [RtnConfig, GPTQConfig])
+@pytest.mark.parametrize("config_class", [RtnConfig, GPTQConfig, AwqConfig, TeqConfig, AutoRoundConfig])
 def test_an_old_config_survives_a_dict(config_class):
     config = config_class(bits=8, quant_lm_head=True)
     assert config_class.from_dict(config.to_dict()) == config
@@ -49,6 +58,7 @@ def test_an_old_config_survives_a_dict(config_class):
     [
         {"weight_dtype": "nf4"},
         {"device": "xpu"},
+        {"max_size": "9MB"},
         {"quant_method": "gptq"},
         {"quant_lm_head": True, "embedding_bits": 16},
     ],
@@ -57,3 +67,46 @@ def test_an_old_config_survives_a_dict(config_class):
 def test_what_an_old_config_cannot_do_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         RtnConfig(**options)
+
+
+@pytest.mark.parametrize(
+    ("config_class", "method", "scheme"),
+    [
+        (AwqConfig, "awq", Scheme(4, 32, False)),
+        (TeqConfig, "teq", Scheme(4, 32, True)),
+        (AutoRoundConfig, "autoround", Scheme(4, 128, False)),
+    ],
+)
+def test_the_other_methods_keep_their_old_defaults(config_class, method, scheme):
+    recipe = config_class(dataset="a.txt").recipe()
+    assert (recipe.method, recipe.scheme, recipe.embedding_scheme) == (method, scheme, None)
+    assert (recipe.calibration.samples, recipe.calibration.length, recipe.calibration.batch_size) == (128, 2048, 8)
+
+
+def test_the_other_methods_take_arguments_in_their_old_order():
+    config = AwqConfig(8, None, None, 64, None, "int8", None, False, 3, 16, True, False, False)
+    awq = config.recipe()
+    assert (awq.scheme, awq.options, awq.calibration.samples) == (Scheme(8, 64, True), AwqOptions(clip=False), 3)
+    assert AwqConfig.from_dict(config.to_dict()).zero_point is False
+    assert not TeqConfig(4, None, None, 64, None, None, None, None, 3, 16, False, True).recipe().scheme.symmetric
+    tuned = AutoRoundConfig(4, None, None, 64, None, None, None, True, 0.1, 0.2, False, 3, 16, 7).recipe()
+    assert (tuned.scheme, tuned.options) == (Scheme(4, 64, True), AutoRoundOptions(7, 0.1, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("config_class", "option"),
+    [
+        (AwqConfig, {"absorb_layer_dict": {"a": "b"}}),
+        (AwqConfig, {"backend": "ipex"}),
+        (AwqConfig, {"zero_point": False, "sym": False}),
+        (TeqConfig, {"absorb_layer_dict": {"a": "b"}}),
+        (TeqConfig, {"weight_dtype": "nf4"}),
+        (AutoRoundConfig, {"quant_nontext_module": True}),
+        (AutoRoundConfig, {"truncation": True}),
+        (AutoRoundConfig, {"export_format": "auto_gptq"}),
+    ],
+    ids=str,
+)
+def test_what_the_other_methods_cannot_do_is_refused_by_name(config_class, option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))}"):
+        config_class(**option)

@@ -128,3 +128,33 @@ def test_excluded_modules_match_whole_parts_of_names(quantized):
     assert len(names) == 8 and not any("layers.0" in name or "down_proj" in name for name in names)
     with pytest.raises(ValueError, match="names 'proj'"):
         quantized(modules_to_not_convert=["proj"])
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [(1234, 1234), ("1234", 1234), (9e7, 9 * 10**7), ("89MB", 89 * 10**6), ("1.2 gb", 12 * 10**8), ("90MiB", 90 << 20)],
+)
+def test_a_size_is_read_in_bytes(size, count):
+    assert INCWeightQuantizationConfig(max_size=size).recipe().max_bytes == count
+
+
+@pytest.mark.parametrize("size", [0, -5, 1.5, True, "", "MB", "0MB", "90 megs", float("inf")], ids=repr)
+def test_what_is_no_size_is_refused(size):
+    with pytest.raises(ValueError, match=r"^max_size"):
+        INCWeightQuantizationConfig(max_size=size)
+
+
+def test_a_budget_calibrates_and_chooses_what_was_not_given():
+    free = INCWeightQuantizationConfig(max_size="9MB").recipe()
+    assert (free.method, free.free_embeddings) == ("gptq", True)
+    pinned = INCWeightQuantizationConfig(max_size="9MB", quant_method="rtn", embedding_bits=8, num_samples=3).recipe()
+    assert (pinned.free_embeddings, pinned.calibration.samples) == (False, 3)
+    for fixed in ({"bits": 4}, {"group_size": 128}):
+        with pytest.raises(ValueError, match=f"^{next(iter(fixed))} would have no effect: max_size"):
+            INCWeightQuantizationConfig(max_size="9MB", **fixed)
+
+
+def test_no_path_is_saved(tmp_path):
+    config = INCWeightQuantizationConfig(quant_method="gptq", work_dir=tmp_path, dataset=tmp_path, tokenizer=tmp_path)
+    assert config.recipe().work_dir == tmp_path
+    assert tmp_path.name not in config.to_json_string()

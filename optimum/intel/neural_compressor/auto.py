@@ -14,6 +14,7 @@ from .checkpoint.manifest import OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
 from .checkpoint.writer import describe_model, write_folder
+from .configuration.neural_compressor import is_neural_compressors, translate
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.convert import quantize_model
 from .conversion.errors import check_device
@@ -80,7 +81,8 @@ class INCHfQuantizer(HfQuantizer):
 
 def quantize_in_place(model: Any, config: Any, tokenizer: Any = None, dtype: torch.dtype | None = None) -> Any:
     """The config's own tokenizer comes before `tokenizer`, and that before the one beside the model."""
-    recipe = check_config(config).recipe()
+    config = check_config(config)
+    recipe = config.recipe()
     if isinstance(recipe.tokenizer, str | os.PathLike):
         tokenizer = require_tokenizer(recipe.tokenizer)
     elif recipe.tokenizer is not None:
@@ -97,11 +99,12 @@ def quantize_in_place(model: Any, config: Any, tokenizer: Any = None, dtype: tor
 
 
 def check_config(config: Any) -> INCWeightQuantizationConfig:
+    """The config to use: `config` itself, or its translation."""
+    if is_neural_compressors(config):
+        return translate(config)
     if not isinstance(config, INCWeightQuantizationConfig):
         name = f"{type(config).__module__}.{type(config).__name__}"
-        raise TypeError(
-            f"{name} is not supported: use INCWeightQuantizationConfig, RtnConfig or GPTQConfig of {__package__}."
-        )
+        raise TypeError(f"{name} is not supported: use INCWeightQuantizationConfig or another config of {__package__}.")
     return config
 
 
@@ -154,6 +157,8 @@ def register() -> None:
     def from_config(quantization_config: Any, **kwargs: Any) -> Any:
         if isinstance(quantization_config, dict):
             quantization_config = from_dict(quantization_config)
+        if is_neural_compressors(quantization_config):
+            quantization_config = check_config(quantization_config)
         ours = isinstance(quantization_config, INCWeightQuantizationConfig)
         return (INCHfQuantizer if ours else stock_from_config)(quantization_config, **kwargs)
 

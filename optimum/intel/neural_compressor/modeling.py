@@ -70,7 +70,8 @@ def load_model(
             )
         return model_class.from_pretrained(name, **kwargs)
 
-    check_config(quantization_config).recipe()
+    quantization_config = check_config(quantization_config)
+    quantization_config.recipe()
     check_float_config(config)
     tokenizer = find_tokenizer(name, **hub_options) if quantization_config.tokenizer is None else None
     # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user

@@ -1,4 +1,4 @@
-"""`RtnConfig` and `GPTQConfig`, with the arguments and defaults that Neural Compressor gave them."""
+"""The configs of `neural_compressor.transformers`, with the arguments and defaults that they had there."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from .recipe import FLOAT_BITS, Recipe
-from .weight_only import CALIBRATION_DEFAULTS, INCWeightQuantizationConfig
+from .values import read_flag
+from .weight_only import INCWeightQuantizationConfig
 
 # Programs repeat these in `modules_to_not_convert`, whatever their model calls its head.
 HEAD_NAMES = ("lm_head", "transformer.output_layer", "embed_out")
@@ -16,12 +17,24 @@ def _alias(name: str) -> Any:
     return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
 
 
+def _refuse(reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value:
+            raise ValueError(f"{name}={value!r} is not supported: {reason}.")
+
+
+def calibration_defaults(dataset: Any) -> dict[str, int]:
+    """Neural Compressor's. A model would take hours to write as much text as a dataset gives, so it writes ours."""
+    return {"batch_size": 8} | ({} if dataset is None else {"num_samples": 128, "seq_len": 2048})
+
+
 class _LegacyConfig(INCWeightQuantizationConfig):
     def __init__(self, method: str, quant_lm_head: bool, /, **keywords: Any) -> None:
         self.device = keywords.pop("device", "auto")
         weight_dtype = keywords.pop("weight_dtype", None)
         if str(keywords.pop("quant_method", method)).lower() != method:
             raise ValueError(f"quant_method of {type(self).__name__} is always {method}.")
+        _refuse("this class fixes the bits. Use INCWeightQuantizationConfig", max_size=keywords.get("max_size"))
         if quant_lm_head and keywords.get("embedding_bits") == FLOAT_BITS:
             raise ValueError("quant_lm_head=True contradicts embedding_bits=16, which leaves the head float.")
         keywords.setdefault("embedding_bits", 8 if quant_lm_head else FLOAT_BITS)
@@ -77,8 +90,16 @@ class RtnConfig(_LegacyConfig):
         )
 
 
-class GPTQConfig(_LegacyConfig):
+class _CalibratedConfig(_LegacyConfig):
     n_samples = _alias("num_samples")
+
+    def __init__(self, method: str, quant_lm_head: bool, /, n_samples: int | None, **keywords: Any) -> None:
+        keywords.setdefault("num_samples", n_samples)
+        given = {name: value for name, value in keywords.items() if value is not None}
+        super().__init__(method, quant_lm_head, **keywords | calibration_defaults(keywords["dataset"]) | given)
+
+
+class GPTQConfig(_CalibratedConfig):
     blocksize = _alias("block_size")
 
     def __init__(
@@ -103,10 +124,6 @@ class GPTQConfig(_LegacyConfig):
         quant_lm_head: bool = False,
         **kwargs: Any,
     ) -> None:
-        # A model would take hours to write the 128 samples of 2,048 tokens that a dataset gives.
-        samples, length = (
-            (CALIBRATION_DEFAULTS["num_samples"], CALIBRATION_DEFAULTS["seq_len"]) if dataset is None else (128, 2048)
-        )
         super().__init__(
             "gptq",
             quant_lm_head,
@@ -121,11 +138,154 @@ class GPTQConfig(_LegacyConfig):
             block_size=kwargs.pop("block_size", blocksize),
             damp_percent=damp_percent,
             desc_act=desc_act,
-            num_samples=kwargs.pop("num_samples", samples if n_samples is None else n_samples),
-            seq_len=length if seq_len is None else seq_len,
+            n_samples=n_samples,
+            seq_len=seq_len,
             static_groups=desc_act if static_groups is None else static_groups,
             use_mse_search=use_mse_search,
             true_sequential=true_sequential,
             use_layer_wise=use_layer_wise,
+            **kwargs,
+        )
+
+
+class AwqConfig(_CalibratedConfig):
+    def __init__(
+        self,
+        bits: int = 4,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        group_size: int = 32,
+        compute_dtype: str | torch.dtype | None = None,
+        weight_dtype: str | None = None,
+        scale_dtype: str | torch.dtype | None = None,
+        use_layer_wise: bool | None = None,
+        n_samples: int | None = None,
+        seq_len: int | None = None,
+        auto_scale: bool = True,
+        auto_clip: bool = True,
+        zero_point: bool = True,
+        absorb_layer_dict: dict[str, Any] | None = None,
+        quant_lm_head: bool = False,
+        backend: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _refuse("the layers that take in scales are found by running the model", absorb_layer_dict=absorb_layer_dict)
+        _refuse("optimum-inc chooses its own kernels", backend=backend)
+        if not read_flag("zero_point", zero_point) and not kwargs.setdefault("sym", True):
+            raise ValueError("zero_point=False contradicts sym=False.")
+        super().__init__(
+            "awq",
+            quant_lm_head,
+            bits=bits,
+            tokenizer=tokenizer,
+            dataset=dataset,
+            group_size=group_size,
+            compute_dtype=compute_dtype,
+            weight_dtype=weight_dtype,
+            scale_dtype=scale_dtype,
+            use_layer_wise=use_layer_wise,
+            n_samples=n_samples,
+            seq_len=seq_len,
+            auto_scale=auto_scale,
+            auto_clip=auto_clip,
+            **kwargs,
+        )
+
+    @property
+    def zero_point(self) -> bool:
+        return not self.sym
+
+    @zero_point.setter
+    def zero_point(self, value: bool) -> None:
+        self.sym = not read_flag("zero_point", value)
+
+
+class TeqConfig(_CalibratedConfig):
+    def __init__(
+        self,
+        bits: int = 4,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        group_size: int = 32,
+        compute_dtype: str | torch.dtype | None = None,
+        weight_dtype: str | None = None,
+        scale_dtype: str | torch.dtype | None = None,
+        use_layer_wise: bool | None = None,
+        n_samples: int | None = None,
+        seq_len: int | None = None,
+        sym: bool = True,
+        folding: bool = False,
+        absorb_layer_dict: dict[str, Any] | None = None,
+        quant_lm_head: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        _refuse("the layers that take in scales are found by running the model", absorb_layer_dict=absorb_layer_dict)
+        # False permits multiplications at run time. The format has none, so scales are folded either way.
+        read_flag("folding", folding)
+        super().__init__(
+            "teq",
+            quant_lm_head,
+            bits=bits,
+            tokenizer=tokenizer,
+            dataset=dataset,
+            group_size=group_size,
+            compute_dtype=compute_dtype,
+            weight_dtype=weight_dtype,
+            scale_dtype=scale_dtype,
+            use_layer_wise=use_layer_wise,
+            n_samples=n_samples,
+            seq_len=seq_len,
+            sym=sym,
+            **kwargs,
+        )
+
+
+class AutoRoundConfig(_CalibratedConfig):
+    def __init__(
+        self,
+        bits: int = 4,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        group_size: int = 128,
+        compute_dtype: str | torch.dtype | None = None,
+        weight_dtype: str | None = None,
+        scale_dtype: str | torch.dtype | None = None,
+        sym: bool = False,
+        lr: float | None = None,
+        minmax_lr: float | None = None,
+        disable_quanted_input: bool | None = None,
+        n_samples: int | None = None,
+        seq_len: int | None = None,
+        iters: int = 200,
+        use_layer_wise: bool | None = None,
+        quant_lm_head: bool = False,
+        quant_nontext_module: bool = False,
+        truncation: bool = False,
+        gradient_accumulate_steps: int = 1,
+        export_format: str = "itrex",
+        **kwargs: Any,
+    ) -> None:
+        _refuse("each block is tuned behind the quantized ones", disable_quanted_input=disable_quanted_input)
+        _refuse("calibration is on text alone", quant_nontext_module=quant_nontext_module, truncation=truncation)
+        if export_format != "itrex":
+            raise ValueError(f"export_format={export_format!r} is not supported: optimum-inc saves in one format.")
+        super().__init__(
+            "autoround",
+            quant_lm_head,
+            bits=bits,
+            tokenizer=tokenizer,
+            dataset=dataset,
+            group_size=group_size,
+            compute_dtype=compute_dtype,
+            weight_dtype=weight_dtype,
+            scale_dtype=scale_dtype,
+            sym=sym,
+            lr=lr,
+            minmax_lr=minmax_lr,
+            n_samples=n_samples,
+            seq_len=seq_len,
+            iters=iters,
+            use_layer_wise=use_layer_wise,
+            gradient_accumulate_steps=gradient_accumulate_steps,
             **kwargs,
         )

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..algorithms.gptq import GptqOptions
-from .recipe import AutoRoundOptions, AwqOptions, HqqOptions, Method, MethodOptions, TeqOptions
+from ..algorithms.hqq import HqqOptions
+from .recipe import AutoRoundOptions, AwqOptions, Method, MethodOptions, TeqOptions
 from .values import read_count, read_flag, read_rate, read_share
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..algorithms.gptq import GptqOptions
+from ..algorithms.hqq import HqqOptions
 from ..weight import Rounding, Scheme
 
 FLOAT_BITS = 16  # As a number of bits: the layer stays float.
@@ -46,11 +47,6 @@ class AwqOptions:
 class TeqOptions:
     steps: int = 100
     learning_rate: float = 0.01
-
-
-@dataclass(frozen=True)
-class HqqOptions:
-    steps: int = 20
 
 
 @dataclass(frozen=True)
