@@ -14,12 +14,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
-from benchmarks.conversion.cache import checkpoint_key
+from benchmarks.checkpoints import cache_folder, find_checkpoint, read_windows
 from benchmarks.conversion.recipes import Job
-from benchmarks.divergence import WINDOW_TOKENS, mean_divergences, split_windows
+from benchmarks.divergence import WINDOW_TOKENS, mean_divergences
 from benchmarks.engines import ENGINES
 from benchmarks.options import parse
 from benchmarks.probe import hopeless, probe
@@ -31,18 +30,6 @@ from benchmarks.worker import Worker
 logger = logging.getLogger("benchmarks")
 
 REFERENCE = "float32"
-
-
-def find_checkpoint(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model).resolve()
-    patterns = ["*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
-    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
-
-
-def read_windows(source: Path, text: Path) -> list[list[int]]:
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    return split_windows(tokenizer(text.read_text("utf-8"), add_special_tokens=False, verbose=False).input_ids)
 
 
 def cpu_name() -> str:
@@ -118,7 +105,7 @@ def main(arguments: list[str] | None = None) -> None:
     torch.set_num_threads(options.threads)
     source = find_checkpoint(options.model)
     windows = read_windows(source, options.text) if options.text else None
-    cache = options.work_dir / "models" / f"{Path(options.model).resolve().name}-{checkpoint_key(source)}"
+    cache = cache_folder(options.work_dir, options.model, source)
     job = Job(source, cache, options.method, options.calibration)
     # A conversion needs more memory than anything else, so all are done before any engine is loaded.
     for name in options.engines:

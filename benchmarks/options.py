@@ -16,14 +16,14 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", required=True, help="a float model in safetensors: a name on the Hub, or a folder")
-    add("--text", type=_file, help="text to measure KL on (default: no KL)")
-    add("--calibration", type=_file, help="text to calibrate ours on")
+    add("--text", type=existing_file, help="text to measure KL on (default: no KL)")
+    add("--calibration", type=existing_file, help="text to calibrate ours on")
     add("--method", choices=("rtn", "gptq"), help="how ours is quantized (default: gptq with --calibration, else rtn)")
     add("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES), help="default: all")
-    add("--prompt-tokens", type=_at_least(1), default=256, help="default: %(default)s")
-    add("--new-tokens", type=_at_least(2), default=48, help="default: %(default)s")
-    add("--rounds", type=_at_least(1), default=3, help="timed rounds after the warm-up (default: %(default)s)")
-    add("--threads", type=_at_least(1), default=torch.get_num_threads(), help="default: %(default)s")
+    add("--prompt-tokens", type=at_least(1), default=256, help="default: %(default)s")
+    add("--new-tokens", type=at_least(2), default=48, help="default: %(default)s")
+    add("--rounds", type=at_least(1), default=3, help="timed rounds after the warm-up (default: %(default)s)")
+    add("--threads", type=at_least(1), default=torch.get_num_threads(), help="default: %(default)s")
     add("--json", type=Path, help="also write the figures, with every round's, to this file")
     add("--work-dir", type=Path, default=ROOT / "benchmarks" / "work", help="keeps converted models and peers' venvs")
     add("--convert-only", action="store_true", help="install the peers and convert the model, but measure nothing")
@@ -33,13 +33,13 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def _file(text: str) -> Path:
+def existing_file(text: str) -> Path:
     if not Path(text).is_file():
         raise argparse.ArgumentTypeError(f"{text} is not a file")
     return Path(text).resolve()
 
 
-def _at_least(minimum: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"{text} is too few: use {minimum} or more")

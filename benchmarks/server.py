@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.runners.base import Runner
 
 
-def memory(field: str) -> int:
+def memory(field: str, process: int | str = "self") -> int:
     """Read `VmRSS` or its peak, `VmHWM`, in bytes. `getrusage` won't do: a child inherits its parent's peak."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{process}/status").read_text().splitlines())
     return int(fields[field].split()[0]) * 1024
 
 

@@ -25,20 +25,32 @@ def llama(work_dir: Path) -> Path:
 
 def openvino(work_dir: Path) -> Path:
     def install(python: Path) -> None:
-        # Left to choose torch itself, pip takes gigabytes of CUDA libraries.
-        torch = version("torch")
-        try:
-            run(python, "-m", "pip", "install", f"torch=={torch}")
-        except RuntimeError:
-            # PyPI has no builds with a local tag, such as +cpu.
-            index = f"https://download.pytorch.org/whl/{torch.partition('+')[2] or 'cpu'}"
-            run(python, "-m", "pip", "install", f"torch=={torch}", "--index-url", index)
+        torch = _install_torch(python)
         # Pinned again, or the newest torchvision brings its own torch.
-        run(python, "-m", "pip", "install", f"torch=={torch}", "optimum-intel[openvino]", "openvino-genai")
+        run(python, "-m", "pip", "install", torch, "optimum-intel[openvino]", "openvino-genai")
         # PyPI's torchvision fails at import beside a CPU build of torch, and language models don't need it.
         run(python, "-m", "pip", "uninstall", "--yes", "torchvision")
 
     return _interpreter(work_dir / "venvs" / "openvino", "openvino_genai", install)
+
+
+def auto_round(work_dir: Path) -> Path:
+    def install(python: Path) -> None:
+        run(python, "-m", "pip", "install", _install_torch(python), "auto-round")
+
+    return _interpreter(work_dir / "venvs" / "auto-round", "auto_round", install)
+
+
+def _install_torch(python: Path) -> str:
+    """Install our own build and return its pin. Left to choose, pip takes gigabytes of CUDA libraries."""
+    pin = f"torch=={version('torch')}"
+    try:
+        run(python, "-m", "pip", "install", pin)
+    except RuntimeError:
+        # PyPI has no builds with a local tag, such as +cpu.
+        index = f"https://download.pytorch.org/whl/{pin.partition('+')[2] or 'cpu'}"
+        run(python, "-m", "pip", "install", pin, "--index-url", index)
+    return pin
 
 
 def _interpreter(venv: Path, module: str, install: Callable[[Path], None]) -> Path:

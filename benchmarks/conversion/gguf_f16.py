@@ -13,16 +13,25 @@ def pair_rotary_rows(weight: torch.Tensor, heads: int) -> torch.Tensor:
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
-def write_f16(source: Path, path: Path) -> None:
-    config = AutoConfig.from_pretrained(source)
+def unpair_rotary_rows(weight: torch.Tensor, heads: int) -> torch.Tensor:
+    return weight.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def tensor_names(config: PretrainedConfig) -> gguf.TensorNameMap:
+    """From Transformers' names to llama.cpp's."""
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError(
             f"This {config.model_type} model can't be written for llama.cpp: only Llama models with unscaled rotary "
-            "embeddings can. Leave llama.cpp out with --engines."
+            "embeddings can. Leave llama.cpp out."
         )
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+
+
+def write_f16(source: Path, path: Path) -> None:
+    config = AutoConfig.from_pretrained(source)
+    names = tensor_names(config)
     writer = gguf.GGUFWriter(path, "llama")
     _describe(writer, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for shard in sorted(source.glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
             if name.endswith("inv_freq") or (name == "lm_head.weight" and config.tie_word_embeddings):
@@ -33,6 +42,10 @@ def write_f16(source: Path, path: Path) -> None:
                 tensor = pair_rotary_rows(tensor, config.num_key_value_heads)
             tensor = tensor.half() if tensor.ndim == 2 else tensor.float()
             writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, tensor.numpy())
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -16,15 +16,20 @@ class OurRunner(PretrainedRunner):
 
     def tensor_bytes(self) -> int:
         """Count on disk, as for the other quantized engines: the kernels' own layout shows in the peak memory."""
-        total = 0
-        for path in self.folder.glob("*.safetensors"):
-            with path.open("rb") as file:
-                header = 8 + int.from_bytes(file.read(8), "little")
-            total += path.stat().st_size - header
-        return total
+        return stored_bytes(self.folder)
 
     def version(self) -> str:
         return f"optimum-inc {version('optimum-inc')}"
+
+
+def stored_bytes(folder: Path) -> int:
+    """The tensors of a folder's safetensors, without their headers."""
+    total = 0
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            header = 8 + int.from_bytes(file.read(8), "little")
+        total += path.stat().st_size - header
+    return total
 
 
 def load(folder: Path, threads: int, context: int) -> OurRunner:

@@ -1,0 +1,1 @@
+"""Error against size, for our methods and the peers'."""

@@ -1,0 +1,78 @@
+"""llama.cpp's quantizer with an importance matrix, scored through its dequantized weights."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from transformers import AutoConfig
+
+from benchmarks.accuracy.entry import Duration, Job, Record, load_float
+from benchmarks.accuracy.importance import write_importance
+from benchmarks.commands import run
+from benchmarks.conversion.cache import cached
+from benchmarks.conversion.gguf_f16 import tensor_names, unpair_rotary_rows, write_f16
+
+MODEL_NAME = "model.gguf"
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    file_type: str
+
+    def __post_init__(self) -> None:
+        if f"MOSTLY_{self.file_type}" not in gguf.LlamaFileType.__members__:
+            raise ValueError(f"{self.file_type} is not a type of llama.cpp: use one such as Q4_K_M or IQ4_XS.")
+
+    def __str__(self) -> str:
+        return f"llama.cpp {self.file_type}"
+
+    def check(self, job: Job) -> None:
+        tensor_names(AutoConfig.from_pretrained(job.source))
+        _program(job)
+        job.calibration_windows()
+
+    def quantize(self, job: Job, folder: Path) -> Record:
+        matrix, gathering = _importance(job)
+        start, f16, threads = Duration.now(), folder / "f16.gguf", str(torch.get_num_threads())
+        write_f16(job.source, f16)
+        run(_program(job), "--imatrix", matrix, f16, folder / MODEL_NAME, self.file_type, threads)
+        duration = Duration.now() - start + gathering
+        f16.unlink()
+        size = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(folder / MODEL_NAME).tensors)
+        return Record(str(self), f"{self}, importance matrix", size, duration)
+
+    def load(self, job: Job, folder: Path) -> Any:
+        model = load_float(job.source)
+        names = tensor_names(model.config)
+        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / MODEL_NAME).tensors}
+        for name, parameter in model.named_parameters():
+            tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+            values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+            if ".q_proj." in name or ".k_proj." in name:
+                values = unpair_rotary_rows(values, len(values) // model.config.head_dim)
+            parameter.copy_(values)
+        return model
+
+
+def _program(job: Job) -> Path:
+    if not (found := shutil.which(job.llama_quantize)):
+        raise FileNotFoundError(f"{job.llama_quantize} was not found: install llama.cpp, or give --llama-quantize.")
+    return Path(found).absolute()
+
+
+def _importance(job: Job) -> tuple[Path, Duration]:
+    """All types share one matrix, and each is charged with its time."""
+
+    def write(folder: Path) -> None:
+        start = Duration.now()
+        write_importance(
+            load_float(job.source), job.calibration_windows(), job.calibration.name, folder / "imatrix.gguf"
+        )
+        (folder / "duration.json").write_text(json.dumps(asdict(Duration.now() - start)))
+
+    folder = cached(job.cache / f"importance-{job.calibration_key}", write)
+    return folder / "imatrix.gguf", Duration(**json.loads((folder / "duration.json").read_text()))
