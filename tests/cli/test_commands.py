@@ -1,9 +1,8 @@
-"""generate, evaluate, benchmark and env."""
+"""generate, benchmark and env, and what all commands share."""
 
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -34,26 +33,6 @@ def test_generate_stops_at_the_end_of_the_context(inc, int4_folder):
 def test_generate_refuses_to_do_nothing(inc, int4_folder):
     assert "--prompt is empty" in inc("generate", "-m", int4_folder, "--prompt", " ").error
     assert "--max-new-tokens 0" in inc("generate", "-m", int4_folder, "--prompt", "a", "--max-new-tokens", 0).error
-
-
-def test_evaluate_finds_error_only_in_the_quantized_model(inc, int4_folder, float_folder):
-    flags = ("--reference", float_folder, "--num-samples", 2, "--seq-len", 32, "--json")
-    same, other = (json.loads(inc("evaluate", "-m", model, *flags).out) for model in (float_folder, int4_folder))
-    assert same["kl"] == 0 and same["top1_agreement"] == 1
-    assert 0 < other["kl"] < 0.2 and other["reference_perplexity"] == same["perplexity"]
-
-
-def test_evaluate_reads_a_file(inc, int4_folder, float_folder):
-    Path("notes.txt").write_text("The river rose. " * 10)
-    result = inc("evaluate", "-m", int4_folder, "--reference", float_folder, "--dataset", "notes.txt")
-    assert result.out.startswith("On notes.txt: KL ")
-
-
-def test_evaluate_refuses_a_reference_that_is_quantized_or_another_model(inc, int4_folder):
-    assert "already quantized" in inc("evaluate", "-m", int4_folder, "--reference", int4_folder).error
-    for vocabulary in (100, 1000):
-        tiny_model("llama", vocab_size=vocabulary).save_pretrained("other")
-        assert "another model" in inc("evaluate", "-m", int4_folder, "--reference", "other", "--seq-len", 8).error
 
 
 def test_benchmark_measures_both_models(inc, int4_folder, float_folder):

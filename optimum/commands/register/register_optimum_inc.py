@@ -88,10 +88,13 @@ class _Generate(_Command):
 class _Evaluate(_Command):
     @staticmethod
     def parse_args(parser: ArgumentParser) -> None:
-        _add_model(parser)
+        parser.add_argument(
+            "-m", "--model", required=True, nargs="+", action="extend", help="folders, or models' names on the Hub"
+        )
         parser.add_argument("--reference", required=True, help="the float model")
         _add_dataset(parser, 8, 512)
-        parser.add_argument("--json", action="store_true", help="print JSON")
+        parser.add_argument("--json", action="store_true", help="print JSON, with the cost of every layer")
+        parser.add_argument("--plot", metavar="FOLDER", help="draw error by layer and against size (needs matplotlib)")
 
 
 class _Benchmark(_Command):

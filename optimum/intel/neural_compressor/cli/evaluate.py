@@ -1,14 +1,24 @@
 """`optimum-cli inc evaluate`"""
 
 import json
+import os
+import sys
 from argparse import Namespace
 from dataclasses import asdict
+from typing import Any
+
+from transformers.utils import cached_file
 
 from ..evaluation.divergence import measure_divergence
+from ..evaluation.layer_costs import estimate_layer_costs
+from ..evaluation.plots import Evaluation, check_plotting, write_plots
+from ..nn.layers import memory_footprint
 from ..text.tokenizer import check_vocabulary, find_tokenizer
 from ..text.windows import token_windows
 from ..text.written import SCORING_SEED, write_windows
-from .models import check_reference, language_model_class, load_language_model, within_context
+from .models import check_reference, language_model_class, load_language_model, weight_bytes, within_context
+
+LAYERS_SHOWN = 10
 
 
 def run(args: Namespace) -> None:
@@ -16,19 +26,57 @@ def run(args: Namespace) -> None:
         raise ValueError("--num-samples must be at least 1, and --seq-len at least 2.")
     if args.dataset is None and args.dataset_column is not None:
         raise ValueError("--dataset-column would have no effect without --dataset.")
-    language_model_class(args.model)
-    check_reference(args.reference, args.model)
+    if args.plot is not None:
+        check_plotting(args.plot)
+    for name in args.model:
+        language_model_class(name)
+        check_reference(args.reference, name)
     tokenizer = find_tokenizer(args.reference)
-    model = load_language_model(args.model)
-    length = within_context(args.seq_len, model)
+    models = [load_language_model(name) for name in args.model]  # All now, so that a damaged one stops us early.
+    length = within_context(args.seq_len, *models)
     if args.dataset is not None:
         windows = token_windows(args.dataset, tokenizer, args.num_samples, length, column=args.dataset_column)
-        check_vocabulary(windows, model)
+        check_vocabulary(windows, models[0])
     reference = load_language_model(args.reference)
     if args.dataset is None:
         windows = write_windows(reference, tokenizer, args.num_samples, length, SCORING_SEED, "compare on")
-    result = measure_divergence(model, reference, windows)
-    if args.json:
-        print(json.dumps(asdict(result), indent=2))
-    else:
-        print(f"On {args.dataset or 'text that the reference wrote'}: {result}.")
+    evaluations = [
+        Evaluation(
+            name,
+            _size(name, model),
+            measure_divergence(model, reference, windows),
+            estimate_layer_costs(model, reference, windows),
+        )
+        for name, model in zip(args.model, models, strict=True)
+    ]
+    print(_as_json(evaluations) if args.json else _as_text(evaluations, args.dataset), flush=True)
+    if args.plot is not None:
+        print(f"Wrote {' and '.join(map(str, write_plots(evaluations, args.plot)))}.", file=sys.stderr)
+
+
+def _size(name: str, model: Any) -> int:
+    """That of its safetensors, or its size in memory if it is stored in another form."""
+    folder = os.path.dirname(cached_file(os.path.expanduser(name), "config.json", local_files_only=True))
+    return weight_bytes(folder) or memory_footprint(model)
+
+
+def _as_json(evaluations: list[Evaluation]) -> str:
+    models = [
+        asdict(each.divergence)
+        | {"model": each.name, "weight_bytes": each.weight_bytes, "layers": list(map(asdict, each.layers))}
+        for each in evaluations
+    ]
+    return json.dumps(models[0] if len(models) == 1 else {"models": models}, indent=2)
+
+
+def _as_text(evaluations: list[Evaluation], dataset: str | None) -> str:
+    parts = []
+    for each in evaluations:
+        lines = [f"{each.name}, {each.weight_bytes / 1e6:,.1f} MB"] if len(evaluations) > 1 else []
+        lines.append(f"On {dataset or 'text that the reference wrote'}: {each.divergence}.")
+        if costliest := sorted(each.layers, key=lambda layer: -layer.kl)[:LAYERS_SHOWN]:
+            total, width = sum(layer.kl for layer in each.layers), max(len(layer.name) for layer in costliest)
+            lines.append(f"The costliest of {len(each.layers)} layers, whose estimates add up to KL {total:.4f}:")
+            lines += [f"{one.share:7.1%}  {one.kl:.5f}  {one.name:{width}}  {one.scheme}" for one in costliest]
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)

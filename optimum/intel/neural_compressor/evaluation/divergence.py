@@ -28,7 +28,7 @@ def measure_divergence(model: Any, reference: Any, windows: list[torch.Tensor]) 
     """Scores the second half of each window, where both models have some context."""
     totals, tokens = torch.zeros(4, dtype=torch.float64), 0
     for window in tqdm(windows, desc="Comparing with float", unit="window", leave=False):
-        first = min(len(window) // 2, len(window) - 2)
+        first = first_scored(window)
         ours, theirs = (_log_probabilities(each, window, first) for each in (model, reference))
         following = window[first + 1 :, None]
         kl = (theirs.exp() * (theirs - ours)).where(theirs.isfinite(), 0)
@@ -39,6 +39,10 @@ def measure_divergence(model: Any, reference: Any, windows: list[torch.Tensor]) 
         tokens += len(following)
     mean_kl, loss, reference_loss, agreement = (totals / tokens).tolist()
     return Divergence(mean_kl, math.exp(loss), math.exp(reference_loss), agreement, tokens)
+
+
+def first_scored(window: torch.Tensor) -> int:
+    return min(len(window) // 2, len(window) - 2)
 
 
 def _log_probabilities(model: Any, window: torch.Tensor, first: int) -> torch.Tensor:
