@@ -14,9 +14,8 @@ from benchmarks.runners.ours import stored_bytes
 from benchmarks.server import memory
 from optimum.commands.register.register_optimum_inc import _Quantize
 from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor.configuration.values import read_method
 
-# The command refuses a dataset that would have no effect.
-METHODS_WITHOUT_TEXT = ("rtn", "hqq")
 SAVED = "Saved to "
 
 
@@ -37,7 +36,8 @@ class Ours:
         asked = parser.parse_args([*paths, *self.flags])
         if (asked.model, asked.output) != (paths[1], paths[3]):
             raise ValueError(f"The entry {self} can't have -m or -o: the benchmark gives them.")
-        if not (asked.max_size or ((asked.method or asked.bits) and asked.method not in METHODS_WITHOUT_TEXT)):
+        calibrates = read_method(asked.method).calibrates if asked.method else asked.bits is not None
+        if not (calibrates or asked.max_size):  # The command refuses a dataset that would have no effect.
             return [*paths, *self.flags]
         text = ["--dataset", str(job.calibration), "--num-samples", str(job.windows), "--seq-len", str(WINDOW_TOKENS)]
         return [*paths, *text, *self.flags]  # Of two values for a flag, the last counts.

@@ -69,6 +69,16 @@ def test_scales_folded_into_neighbours_are_not_counted_as_error():
     assert len(costs) == 6 and [cost.kl for cost in costs] == pytest.approx(expected, rel=0.35)
 
 
+@pytest.mark.parametrize(("bits", "method"), [(2, "rtn"), (8, "rtn"), (3, "gptq")])
+def test_estimates_hold_at_any_width_and_for_gptq(bits, method, quantized):
+    text = {"dataset": token_ids(8, 64, seed=1).tolist(), "seq_len": 64} if method == "gptq" else {}
+    model, reference = quantized(bits=bits, quant_method=method, **text), tiny_model("llama")
+    costs = estimate_layer_costs(model, reference, WINDOWS)
+    assert len(costs) == 16
+    expected = sum(true_cost(cost.name, model, reference, WINDOWS) for cost in costs)
+    assert sum(cost.kl for cost in costs) == pytest.approx(expected, rel=0.3)
+
+
 def test_estimates_are_seeded_and_read_only_the_first_windows(quantized):
     model, reference, windows = quantized(), tiny_model("llama"), list(token_ids(layer_costs.WINDOWS + 1, 8))
     assert estimate_layer_costs(model, reference, windows) == estimate_layer_costs(model, reference, windows[:-1])
