@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from argparse import SUPPRESS, ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 
 from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 
@@ -55,26 +55,38 @@ def _add_dataset(parser: ArgumentParser, samples: int | None, length: int | None
 class _Quantize(_Command):
     @staticmethod
     def parse_args(parser: ArgumentParser) -> None:
-        parser.description = "With neither --method nor --bits: dynamic int8."
+        parser.description = "With none of --method, --bits and --max-size: dynamic int8."
         _add_model(parser)
         parser.add_argument("-o", "--output", required=True, help="the folder to write")
         parser.add_argument("--task", default="auto", help="such as text-generation (default: as the model was saved)")
-        parser.add_argument("--method", help="rtn or gptq (default: gptq at 4 bits, rtn at 8)")
-        parser.add_argument("--bits", type=int, help="4 or 8")
+        parser.add_argument(
+            "--method", help="rtn, hqq, gptq, awq, teq, autoround or best (default: gptq; rtn at 8 bits)"
+        )
+        parser.add_argument("--bits", type=int, help="2, 3, 4, 5, 6 or 8")
         parser.add_argument(
             "--group-size",
             type=int,
-            help="8, 16, a multiple of 32, or -1 for one group a row (default: 128 at 4 bits, -1 at 8)",
+            help="8, 16, a multiple of 32, or -1 for one group a row (default: 128, but -1 at 8 bits)",
         )
         parser.add_argument("--sym", action="store_true", help="symmetric, with no zero points")
         parser.add_argument(
-            "--embedding-bits", type=int, default=8, help="for embeddings and head: 4, 8 (default), or 16 for float"
+            "--embedding-bits", type=int, help="for embeddings and head, or 16 for float (default: 8, or by --max-size)"
         )
         _add_dataset(parser, None, None)
         parser.add_argument("--device", default="cpu", help="cpu")
-        # Known, so that they are refused with a reason.
-        parser.add_argument("--max-size", help=SUPPRESS)
-        parser.add_argument("--layer-wise", action="store_true", help=SUPPRESS)
+        parser.add_argument("--max-size", help="such as 90MB: chooses bits and group size for each layer to fit it")
+        parser.add_argument(
+            "--override",
+            action="append",
+            default=[],
+            metavar="PATTERN=BITS[,GROUP_SIZE]",
+            help="for the layers that match, such as down_proj=6; 16 bits leave them float. May be repeated",
+        )
+        parser.add_argument(
+            "--layer-wise",
+            action=BooleanOptionalAction,
+            help="never hold the whole float model in memory (default: when memory is short)",
+        )
 
 
 class _Generate(_Command):

@@ -18,11 +18,14 @@ from .configuration.neural_compressor import is_neural_compressors, translate
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.convert import quantize_model
 from .conversion.errors import check_device
+from .conversion.stored import ON_DISK, read_on_demand
 from .nn.layers import memory_footprint
 from .runtime.attach import attach
 from .text.tokenizer import find_tokenizer, require_tokenizer
 
 METHOD = "inc"
+# A shard is in memory whole while it is written.
+USUAL_SHARD, LAYER_WISE_SHARD = "5GB", "500MB"
 
 
 class SavedConfig(QuantizationConfigMixin):
@@ -52,8 +55,9 @@ class INCHfQuantizer(HfQuantizer):
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         check_device(device_map, "device_map")
 
-    def update_device_map(self, device_map: Any) -> None:
-        return None  # "auto" would plan for float weights.
+    def update_device_map(self, device_map: Any) -> dict[str, str] | None:
+        # "auto" would plan for float weights.
+        return dict(ON_DISK) if getattr(self.quantization_config, "use_layer_wise", None) else None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         # Only the files show which subfolder the model is in.
@@ -67,6 +71,8 @@ class INCHfQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not isinstance(self.quantization_config, SavedConfig):
             del model.config.quantization_config
+            if self.quantization_config.use_layer_wise:
+                read_on_demand(model)
             tokenizer = self.find_tokenizer() if self.quantization_config.tokenizer is None else None
             return quantize_in_place(model, self.quantization_config, tokenizer)
         reader = self.__dict__.pop("reader")
@@ -113,7 +119,7 @@ def save_low_bit(
     save_directory: str | os.PathLike[str],
     push_to_hub: bool = False,
     *,
-    max_shard_size: int | str = "50GB",
+    max_shard_size: int | str | None = None,
     is_main_process: bool = True,
     safe_serialization: bool = True,
     **kwargs: Any,
@@ -129,7 +135,8 @@ def save_low_bit(
     if is_main_process:
         tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
         options = self.quantization_config.to_dict()
-        write_folder(self, save_directory, options, self.quantization_report, tokenizer, max_shard_size)
+        shard_size = max_shard_size or (LAYER_WISE_SHARD if self.quantization_config.use_layer_wise else USUAL_SHARD)
+        write_folder(self, save_directory, options, self.quantization_report, tokenizer, shard_size)
 
 
 def _equip(model: Any, quantizer: INCHfQuantizer, config: INCWeightQuantizationConfig, report: Report | None) -> None:

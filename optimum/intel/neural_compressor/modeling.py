@@ -1,5 +1,7 @@
 """`INCModelForCausalLM`: loads float and quantized models, and quantizes while loading."""
 
+import copy
+import logging
 import os
 from typing import Any
 
@@ -10,7 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from .auto import SavedConfig, check_config, quantize_in_place
 from .checkpoint.manifest import is_ours
+from .configuration.recipe import Method
 from .conversion.errors import check_device, check_float_config
+from .conversion.journal import scratch_folder
+from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
+from .notices import say_once
 from .text.tokenizer import find_tokenizer
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
@@ -70,15 +76,45 @@ def load_model(
             )
         return model_class.from_pretrained(name, **kwargs)
 
-    quantization_config = check_config(quantization_config)
-    quantization_config.recipe()
+    quantization_config = copy.copy(check_config(quantization_config))
+    recipe = quantization_config.recipe()
     check_float_config(config)
     tokenizer = find_tokenizer(name, **hub_options) if quantization_config.tokenizer is None else None
     # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user
     # chose: most CPUs are slow in anything else.
-    chose_dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
-    model = _load_whole(name, model_class, **kwargs)
-    return quantize_in_place(model, quantization_config, tokenizer, None if chose_dtype else torch.float32)
+    dtype = None if kwargs.get("dtype") or kwargs.get("torch_dtype") else torch.float32
+    if recipe.layer_wise is None and recipe.method != Method.BEST and _is_too_large(model_class, config, hub_options):
+        say_once(f"{name} is quantized layer by layer from its files, because memory is short.")
+        quantization_config.use_layer_wise = True
+    if not quantization_config.use_layer_wise:
+        return quantize_in_place(_load_whole(name, model_class, **kwargs), quantization_config, tokenizer, dtype)
+    with scratch_folder(recipe.work_dir) as scratch:
+        model = load_on_disk(name, model_class, scratch, **kwargs)
+        return quantize_in_place(model, quantization_config, tokenizer, dtype)
+
+
+def load_on_disk(name: str, model_class: Any, scratch: str, **kwargs: Any) -> Any:
+    """The model's matrices stay in their files. `scratch` takes those that Transformers must convert."""
+    # It would warn that they are not in memory.
+    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(quiet := lambda record: False)
+    try:
+        model = _load_whole(name, model_class, **kwargs | {"device_map": dict(ON_DISK), "offload_folder": scratch})
+    finally:
+        logger.removeFilter(quiet)
+    read_on_demand(model)
+    return model
+
+
+def count_parameters(model_class: Any, config: Any, **options: Any) -> int:
+    with torch.device("meta"):
+        is_auto = hasattr(model_class, "from_config")
+        config = copy.deepcopy(config)
+        return (model_class.from_config(config, **options) if is_auto else model_class(config)).num_parameters()
+
+
+def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) -> bool:
+    trust = {"trust_remote_code": hub_options.get("trust_remote_code", False)}
+    return is_memory_short(count_parameters(model_class, config, **trust), config.dtype)
 
 
 def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:

@@ -11,7 +11,10 @@ from optimum.quantization_base import OptimumQuantizer
 
 from .auto import check_config, quantize_in_place, save_low_bit
 from .checkpoint.folder import check_output
+from .checkpoint.sizes import expected_bytes
 from .conversion.errors import check_device, check_float_model
+from .conversion.journal import resumable
+from .conversion.team import current_team
 
 DEFAULT_SEED = 42
 DEFAULT_BATCH_SIZE = 8
@@ -72,11 +75,13 @@ class INCQuantizer(OptimumQuantizer):
             config.batch_size = batch_size
         if self.seed != DEFAULT_SEED:
             config.seed = self.seed
-        check_output(save_directory, self._original_model.num_parameters() * config.recipe().scheme.bits // 8)
-        self._quantized_model = quantize_in_place(
-            _copy_sharing_matrices(self._original_model), config, dtype=torch.float32
-        )
-        save_low_bit(self._quantized_model, save_directory)
+        check_output(save_directory, expected_bytes(self._original_model.num_parameters(), config.recipe()))
+        team = current_team()
+        with resumable(config, save_directory, team):
+            model = _copy_sharing_matrices(self._original_model)
+            self._quantized_model = quantize_in_place(model, config, dtype=torch.float32)
+            save_low_bit(self._quantized_model, save_directory, is_main_process=team.rank == 0)
+        team.wait()
 
 
 def _refuse(**arguments: Any) -> None:

@@ -8,12 +8,15 @@ from itertools import pairwise
 
 import torch
 
-from ..weight import QuantizedWeight, Scheme
+from ..weight import QuantizedWeight, Scheme, is_finite
 from .grid import Grid, find_grid
+from .joining import join
 from .refine import refine
 from .sweep import round_in_turn
 
 DAMPING_TRIES = 8
+# Outputs are independent, so a large weight goes in slices of this many values, to bound the memory.
+SLICE_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -30,56 +33,83 @@ def gptq(
     weight: torch.Tensor, hessian: torch.Tensor, scheme: Scheme, scale_dtype: torch.dtype, options: GptqOptions
 ) -> QuantizedWeight:
     """`weight` is [outputs, inputs] and `hessian` [inputs, inputs]."""
-    if not hessian.isfinite().all():
-        raise ValueError("its calibration inputs hold NaN or infinity")
-    weight = weight.float()
-    inputs = weight.shape[1]
-    size = inputs // scheme.groups(inputs)
-    activity = hessian.diagonal()
-    importance = (activity + options.damping * activity.mean()).view(-1, size)
-    order = activity.argsort(descending=True, stable=True) if options.act_order else torch.arange(inputs)
-    hessian = hessian / activity.mean().clamp(min=torch.finfo(torch.float32).tiny)
-    spread, damping = _error_spread(hessian[order][:, order], options.damping)
+    return Solver(hessian.clone(), options).quantize(weight, scheme, scale_dtype)
 
-    def grid_of(values: torch.Tensor, groups: slice) -> Grid:
-        weighting = importance[groups] if options.search else None
-        return find_grid(values.unflatten(1, (-1, size)), scheme, scale_dtype, weighting)
 
-    scales, zeros = (part.T.contiguous() for part in grid_of(weight, slice(None)))  # [groups, outputs]
-    columns = weight.T[order].contiguous()  # [inputs, outputs]; each turns into its codes less their zero points
-    group_of = order // size
-    # Where a group's grid waits for the earlier errors, they must all have arrived when it starts.
-    starts = {*range(0, inputs, options.block_size), *(() if options.static_groups else range(0, inputs, size))}
-    bounds = [*sorted(starts), inputs]
-    for first, last in pairwise(bounds):
-        if not options.static_groups and first % size == 0:
-            group = first // size
-            grid = grid_of(columns[first : first + size].T, slice(group, group + 1))
-            scales[group], zeros[group] = grid.scales[:, 0], grid.zeros[:, 0]
-        groups = group_of[first:last]
-        coupling = spread[first:last, first:last].T
-        columns[first:last], errors = round_in_turn(
-            columns[first:last], None, coupling, scales[groups], zeros[groups], scheme.max_code
+class Solver:
+    """The part of the work that all weights with the same inputs share. It takes `hessian` over, and changes it."""
+
+    def __init__(self, hessian: torch.Tensor, options: GptqOptions) -> None:
+        if not is_finite(hessian):
+            raise ValueError("its calibration inputs hold NaN or infinity")
+        self.options = options
+        self.hessian = hessian.div_(hessian.diagonal().mean().clamp(min=torch.finfo(torch.float32).tiny))
+        self.order = by_activity(hessian) if options.act_order else torch.arange(len(hessian))
+        self.feedback, _ = factor(hessian, self.order, options.damping)
+
+    def quantize(self, weight: torch.Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> QuantizedWeight:
+        parts = weight.tensor_split(-(-weight.numel() // SLICE_VALUES))
+        return join([self._quantize(part.float(), scheme, scale_dtype) for part in parts if len(part)])
+
+    def _quantize(self, weight: torch.Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> QuantizedWeight:
+        options, order, feedback, inputs = self.options, self.order, self.feedback, weight.shape[1]
+        size = inputs // scheme.groups(inputs)
+        importance = self.hessian.diagonal().reshape(-1, size)
+
+        def grid_of(values: torch.Tensor, groups: slice) -> Grid:
+            weighting = importance[groups] if options.search else None
+            return find_grid(values.unflatten(1, (-1, size)), scheme, scale_dtype, weighting)
+
+        scales, zeros = (part.T.contiguous() for part in grid_of(weight, slice(None)))  # [groups, outputs]
+        columns = weight.T[order].contiguous()  # [inputs, outputs]; each turns into its codes less their zero points
+        errors, group_of = torch.empty_like(columns), order // size
+
+        def targets(first: int, last: int) -> torch.Tensor:
+            return torch.addmm(columns[first:last], feedback[:first, first:last].T, errors[:first], alpha=-1)
+
+        # Where a group's grid waits for the earlier errors, they must all have arrived when it starts.
+        starts = {*range(0, inputs, options.block_size), *(() if options.static_groups else range(0, inputs, size))}
+        for first, last in pairwise([*sorted(starts), inputs]):
+            if not options.static_groups and first % size == 0:
+                group, span = first // size, slice(first, first + size)
+                pushes = targets(first, first + size) - columns[span]
+                moved = columns[span] + torch.linalg.solve_triangular(feedback[span, span].T, pushes, upper=False)
+                grid = grid_of(moved.T, slice(group, group + 1))
+                scales[group], zeros[group] = grid.scales[:, 0], grid.zeros[:, 0]
+            span, groups = slice(first, last), group_of[first:last]
+            columns[span], errors[span] = round_in_turn(
+                targets(first, last),
+                columns[span],
+                -feedback[span, span].T,
+                scales[groups],
+                zeros[groups],
+                scheme.max_code,
+            )
+
+        codes = columns[order.argsort()].view(-1, size, len(weight)).add_(zeros[:, None]).flatten(0, 1).T
+        quantized = QuantizedWeight.from_codes(
+            scheme, codes, scales.T.to(scale_dtype).contiguous(), zeros.T.contiguous()
         )
-        columns[last:].addmm_(spread[first:last, last:].T, errors)
-
-    codes = columns[order.argsort()].view(-1, size, len(weight)).add_(zeros[:, None]).flatten(0, 1).T
-    quantized = QuantizedWeight.from_codes(scheme, codes, scales.T.to(scale_dtype).contiguous(), zeros.T.contiguous())
-    return refine(quantized, weight, hessian + damping * torch.eye(inputs)) if options.search else quantized
+        columns = errors = codes = torch.empty(0)
+        return refine(quantized, weight, self.hessian) if options.search else quantized
 
 
-def _error_spread(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, float]:
-    """Upper triangular: row i says how much of input i's error each later input takes up. Also the damping used.
+def by_activity(hessian: torch.Tensor) -> torch.Tensor:
+    return hessian.diagonal().argsort(descending=True, stable=True)
 
-    This is the Cholesky factor of the inverse Hessian, with ones on its diagonal. Factoring the Hessian back to front
-    and inverting that triangle gives it in half the work of the usual three steps.
+
+def factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Adds `damping` to the diagonal, in place, and returns U and d with hessian[order][:, order] = U diag(d) U'.
+
+    U is upper triangular with ones on its diagonal: column k says how much of each earlier error input k can cancel,
+    and d[k] is what its own error then costs. This form of GPTQ (Chee et al., 2023) needs no inverse.
     """
-    identity = torch.eye(len(hessian))
-    hessian = hessian.flip(0, 1)
+    backwards = order.flip(0)
     for _ in range(DAMPING_TRIES):
-        factor, failed = torch.linalg.cholesky_ex(hessian + damping * identity)
+        hessian.diagonal().add_(damping)
+        lower, failed = torch.linalg.cholesky_ex(hessian[backwards[:, None], backwards])
         if not failed:
-            spread = torch.linalg.solve_triangular(factor, identity, upper=False).flip(0, 1)
-            return spread / spread.diagonal()[:, None], damping
+            roots = lower.diagonal().clone()
+            return lower.div_(roots).flip(0, 1), roots.square().flip(0)
         damping = max(10 * damping, 1e-4)  # Few or repeated tokens leave it singular.
     raise ValueError("its calibration statistics can't be factored")

@@ -51,14 +51,14 @@ def _revisit_codes(
     size = steps.shape[2]
     values = (steps * scales[..., None]).flatten(1).T.contiguous()  # [inputs, outputs]
     errors, scales, zeros = values - weight.T, scales.T.contiguous(), zeros.T.contiguous()
-    coupling = -hessian / hessian.diagonal()[:, None]
     columns = torch.empty_like(values)
     for first in range(0, len(values), BLOCK):
         block = slice(first, first + BLOCK)
         groups = torch.arange(len(values))[block] // size
-        targets = torch.addmm(values[block], coupling[block], errors)
+        coupling = hessian[block] / -hessian.diagonal()[block, None]
+        targets = torch.addmm(values[block], coupling, errors)
         columns[block], moves = round_in_turn(
-            targets, values[block], coupling[block, block], scales[groups], zeros[groups], max_code
+            targets, values[block], coupling[:, block], scales[groups], zeros[groups], max_code
         )
         errors[block] += moves
     return columns.T.unflatten(1, (-1, size))

@@ -6,7 +6,7 @@ import torch
 
 def round_in_turn(
     targets: torch.Tensor,
-    origins: torch.Tensor | None,
+    origins: torch.Tensor,
     coupling: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
@@ -14,18 +14,18 @@ def round_in_turn(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rounds each row of `targets` [inputs, outputs], after the earlier rows have pushed it aside.
 
-    A row pushes by its distance from its origin, which is where it stood when rounded unless `origins` says otherwise.
+    A row pushes by its distance from its origin.
     coupling[i, j] is how much of row j's push moves row i. `scales` and `zeros` are like `targets`.
     Returns the codes less their zero points, and the pushes.
     """
     # There are very many steps, each tiny, and NumPy's calls cost a fraction of PyTorch's.
     values, weights, sizes = (part.contiguous().numpy() for part in (targets, coupling, scales))
     lowest, highest = (-zeros).numpy(), (max_code - zeros).numpy()
-    starts = None if origins is None else origins.numpy()
+    starts = origins.numpy()
     steps, pushes = np.empty_like(values), np.empty_like(values)
     for row, step in enumerate(steps):
         value = values[row] + np.einsum("i,io->o", weights[row, :row], pushes[:row])
         np.rint(value / sizes[row], out=step)
         np.minimum(np.maximum(step, lowest[row], out=step), highest[row], out=step)
-        np.subtract(step * sizes[row], value if starts is None else starts[row], out=pushes[row])
+        np.subtract(step * sizes[row], starts[row], out=pushes[row])
     return torch.from_numpy(steps), torch.from_numpy(pushes)

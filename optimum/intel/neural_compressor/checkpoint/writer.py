@@ -4,12 +4,13 @@ import copy
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import split_torch_state_dict_into_shards
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
@@ -47,7 +48,7 @@ def write_folder(
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
         try:
-            _write_tensors(_stored_tensors(model), staged, max_shard_size)
+            _write_tensors(model, staged, max_shard_size)
         except SafetensorError as error:
             raise OSError(f"{folder} can't be written: {error}") from error
         facts = {
@@ -86,30 +87,44 @@ def _quantized_parameters(model: nn.Module) -> list[tuple[Any, list[str]]]:
     return [(weight, sorted(names, key=tied.__contains__)) for weight, names in found]
 
 
-def _stored_tensors(model: Any) -> dict[str, torch.Tensor]:
-    tensors = {}
+def _stored_tensors(model: Any) -> Iterator[dict[str, torch.Tensor]]:
+    """A few at a time, since the quantized ones are unpacked for it."""
     for weight, (name, *other_names) in _quantized_parameters(model):
         for index, matrix in enumerate(weight.matrices):
             expert = index if weight.stacked else None
-            for suffix, tensor in to_tensors(matrix.unpack()).items():
-                tensors[f"{key_prefix(name, expert)}.{suffix}"] = tensor
-                if suffix in ("weight_scale", "weight_zero_point"):  # Transformers alone ties only the codes.
-                    tensors |= {f"{key_prefix(other, expert)}.{suffix}": tensor.clone() for other in other_names}
+            parts = to_tensors(matrix.unpack())
+            tensors = {f"{key_prefix(name, expert)}.{suffix}": tensor for suffix, tensor in parts.items()}
+            # Transformers alone ties only the codes. It can't load tied weights of fewer bits at all.
+            for other in other_names if matrix.scheme.bits == 8 else ():
+                shared = parts.keys() & {"weight_scale", "weight_zero_point"}
+                tensors |= {f"{key_prefix(other, expert)}.{suffix}": parts[suffix].clone() for suffix in sorted(shared)}
+            yield tensors
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
         source = model.all_tied_weights_keys.get(name)
         if not isinstance(tensor, MatrixTensor) and not (source and state.get(source) is tensor):
             # Whatever else shares memory is small, and safetensors refuses it.
             copied = tensor.dim() < 2 or sum(other is tensor for other in state.values()) > 1
-            tensors[name] = (tensor.detach().clone() if copied else tensor.detach()).contiguous()
-    return tensors
+            yield {name: (tensor.detach().clone() if copied else tensor.detach()).contiguous()}
 
 
-def _write_tensors(tensors: dict[str, torch.Tensor], folder: Path, max_shard_size: int | str) -> None:
-    shards = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
-    for file_name, names in shards.filename_to_tensors.items():
-        save_file({name: tensors[name] for name in names}, folder / file_name, metadata={"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / file_name)  # safetensors leaves it private.
+def _write_tensors(model: Any, folder: Path, max_shard_size: int | str) -> None:
+    """Only one shard is in memory at a time."""
+    shapes = {name: tensor.to("meta") for tensors in _stored_tensors(model) for name, tensor in tensors.items()}
+    shards = split_state_dict_into_shards_factory(
+        shapes,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    filling: dict[str, dict[str, torch.Tensor]] = {}
+    for tensors in _stored_tensors(model):
+        for name, tensor in tensors.items():
+            file_name = shards.tensor_to_filename[name]
+            filling.setdefault(file_name, {})[name] = tensor
+            if len(filling[file_name]) == len(shards.filename_to_tensors[file_name]):
+                save_file(filling.pop(file_name), folder / file_name, metadata={"format": "pt"})
+                shutil.copymode(folder / "config.json", folder / file_name)  # safetensors leaves it private.
     if shards.is_sharded:
         _write_json(
             folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}

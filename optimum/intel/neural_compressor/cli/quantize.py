@@ -1,22 +1,25 @@
 """`optimum-cli inc quantize`"""
 
+import re
 import shlex
 import time
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
 from ..checkpoint.folder import check_output
+from ..checkpoint.sizes import expected_bytes
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.errors import check_device, check_float_config
+from ..conversion.journal import resumable, scratch_folder
+from ..conversion.stored import compute_from_files
+from ..conversion.team import current_team
 from ..evaluation.divergence import measure_divergence
-from ..modeling import load_model, read_config, saved_class
+from ..modeling import count_parameters, load_model, load_on_disk, read_config, saved_class
 from ..text.tokenizer import find_tokenizer
 from ..text.windows import token_windows
 from ..text.written import SCORING_SEED, write_windows
-from .models import is_language_model, load_language_model, weight_bytes, within_context
+from .models import is_language_model, weight_bytes, within_context
 
 # Enough for a first impression. `evaluate` takes more.
 CHECK_WINDOWS, CHECK_LENGTH = 8, 64
@@ -25,10 +28,6 @@ CHECK_WINDOWS, CHECK_LENGTH = 8, 64
 def run(args: Namespace) -> None:
     start = time.monotonic()
     check_device(args.device, "--device")
-    if args.layer_wise:
-        raise ValueError("--layer-wise is not supported: the float model is loaded whole.")
-    if args.max_size:
-        raise ValueError("--max-size is not supported: choose the size with --bits, --group-size and --embedding-bits.")
     _config(args, can_calibrate=True)
     check_output(args.output)
     model_config = read_config(args.model)
@@ -36,20 +35,23 @@ def run(args: Namespace) -> None:
     model_class = _model_class(args.task, model_config)
     writes_text = is_language_model(model_class, model_config)
     config = _config(args, can_calibrate=writes_text or args.dataset is not None)
-    with torch.device("meta"):
-        check_output(args.output, model_class(model_config).num_parameters() * config.bits // 8)
+    check_output(args.output, expected_bytes(count_parameters(model_class, model_config), config.recipe()))
     config.tokenizer = find_tokenizer(args.model)
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
 
-    model = load_model(args.model, model_class, quantization_config=config)
-    model.save_pretrained(args.output)
+    team = current_team()
+    with resumable(config, args.output, team):
+        model = load_model(args.model, model_class, quantization_config=config)
+        model.save_pretrained(args.output, is_main_process=team.rank == 0)
+    if team.rank:
+        return
     before, after = model.quantization_report.float_bytes / 1e6, weight_bytes(args.output) / 1e6
     print(model.quantization_report)
     print(f"Size: {before:,.1f} MB to {after:,.1f} MB, {before / after:.1f} times smaller.")
     print(f"Saved to {args.output} after {time.monotonic() - start:.0f} s.", flush=True)
     if writes_text:
-        print(_error_against_float(model, args.model, config.tokenizer))
+        print(_error_against_float(model, args.model, config.tokenizer, args.output))
         print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)} --prompt "Why is the sky blue?"')
     else:
         print("Error against float is measured for causal language models only.")
@@ -58,8 +60,7 @@ def run(args: Namespace) -> None:
 
 
 def _config(args: Namespace, can_calibrate: bool) -> INCWeightQuantizationConfig:
-    bare = args.method is None and args.bits is None
-    bits = 8 if bare else 4 if args.bits is None else args.bits
+    bare = args.method is None and args.bits is None and args.max_size is None
     given = {name: getattr(args, name) for name in ("dataset", "dataset_column", "num_samples", "seq_len")}
     given = {name: value for name, value in given.items() if value is not None}
     if bare and given:
@@ -67,16 +68,26 @@ def _config(args: Namespace, can_calibrate: bool) -> INCWeightQuantizationConfig
         raise ValueError(
             f"{flags} would have no effect: dynamic int8 does not calibrate. Add --bits 4 or --method gptq."
         )
+    bits = 8 if bare else args.bits
     # At 8 bits, rounding to nearest leaves next to nothing for calibration to gain.
-    best = "gptq" if given or (bits < 8 and can_calibrate) else "rtn"
+    quick = "gptq" if given or args.max_size is not None or (bits != 8 and can_calibrate) else "rtn"
     return INCWeightQuantizationConfig(
         bits=bits,
         sym=args.sym or bare,
         group_size=args.group_size,
-        quant_method=best if args.method is None else args.method,
+        quant_method=quick if args.method is None else args.method,
         embedding_bits=args.embedding_bits,
+        max_size=args.max_size,
+        overrides=[_override(text) for text in args.override] or None,
+        use_layer_wise=args.layer_wise,
         **given,
     )
+
+
+def _override(text: str) -> tuple[str, dict[str, int]]:
+    if not (parts := re.fullmatch(r"(.+)=(\d+)(?:,(-?\d+))?", text)):
+        raise ValueError(f"--override {text} is not PATTERN=BITS or PATTERN=BITS,GROUP_SIZE, such as down_proj=6,64.")
+    return parts[1], {"bits": int(parts[2])} | ({"group_size": int(parts[3])} if parts[3] else {})
 
 
 def _model_class(task: str, config: Any) -> Any:
@@ -91,12 +102,12 @@ def _model_class(task: str, config: Any) -> Any:
         raise ValueError(f"--task {task} is unknown, or not one that a {config.model_type} model has.") from error
 
 
-def _error_against_float(model: Any, name: str, tokenizer: Any) -> str:
-    needed = 4 * model.num_parameters() + model.quantization_report.float_bytes
-    if needed > psutil.virtual_memory().available:
-        return f"Error against float: not measured, since the float32 model needs {needed / 1e9:.0f} GB of memory."
+def _error_against_float(model: Any, name: str, tokenizer: Any, output: str) -> str:
     length = within_context(CHECK_LENGTH, model)
     # The float model would take minutes to write. Perplexity would favour the writer, so it is left out.
     windows = write_windows(model, tokenizer, CHECK_WINDOWS, length, SCORING_SEED, "compare on")
-    error = measure_divergence(model, load_language_model(name), windows)
+    with scratch_folder(Path(output).expanduser()) as scratch:
+        reference = load_on_disk(name, type(model), scratch)
+        compute_from_files(reference)
+        error = measure_divergence(model, reference, windows)
     return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

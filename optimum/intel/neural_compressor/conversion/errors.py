@@ -6,9 +6,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ..configuration.recipe import Method, Recipe
 from ..nn.tensor import MatrixTensor
 from ..weight import is_finite
-from .sites import Site
+from .sites import Site, values_of
 
 
 @contextmanager
@@ -26,10 +27,15 @@ def check_float_model(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, MatrixTensor):
             raise ValueError(f"The model is already quantized ({name} is): start from the float model.")
-        if not parameter.is_cpu:
+        if not (parameter.is_cpu or hasattr(parameter, "read")):
             raise ValueError(f"{name} is on the device {parameter.device}: optimum-inc quantizes on the CPU only.")
-        if not is_finite(parameter.detach()):
+        if not is_finite(values_of(parameter)):
             raise ValueError(f"{name} holds NaN or infinity, so the model can't be quantized.")
+
+
+def check_method(model: Any, recipe: Recipe) -> None:
+    if recipe.method == Method.BEST and (not model.can_generate() or model.config.is_encoder_decoder):
+        raise ValueError(f"The method best is for causal language models, not {type(model).__name__}: use gptq.")
 
 
 def check_float_config(config: Any) -> None:

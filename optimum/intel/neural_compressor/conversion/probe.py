@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..algorithms.grid import row_slices
 from ..text.tokenizer import context_length
-from .sites import Site, WatchedMatrix
+from .sites import Site
+from .watched import WatchedMatrix
 
 PROBE_TOKENS = 32
 COMMON_TOKENS = 5000
@@ -19,25 +19,16 @@ def reads_text(model: Any) -> bool:
     return model.main_input_name == "input_ids"
 
 
-def run(model: Any, ids: torch.Tensor) -> None:
+def run(model: Any, ids: torch.Tensor) -> Any:
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
     if model.can_generate() or getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
-    model(**inputs)
+    return model(**inputs)
 
 
-def watch(site: Site) -> list[WatchedMatrix]:
-    matrices = [WatchedMatrix(values) for values in site.floats()]
-    site.hold(matrices, torch.float32)
-    return matrices
-
-
-def probe(model: Any, sites: list[Site]) -> None:
-    """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step."""
-    if not reads_text(model):
-        return
+def probe_ids(model: Any) -> torch.Tensor:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     tokens = min(PROBE_TOKENS, (context_length(model) or PROBE_TOKENS + 2) - 2)
     ids = torch.randint(
@@ -45,14 +36,30 @@ def probe(model: Any, sites: list[Site]) -> None:
     )
     if isinstance(end := getattr(model.config, "eos_token_id", None), int) and 0 <= end < vocabulary:
         ids[0, -1] = end  # Some classifiers read their answer there.
+    return ids
+
+
+def probe(model: Any, sites: list[Site]) -> None:
+    """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step."""
+    if not reads_text(model):
+        return
+    last: tuple[Site, torch.Tensor] | None = None
+
+    def note(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
+        nonlocal last
+        if last and last[1] is x and last[0] is not site:
+            site.leader = last[0]
+        else:
+            last = site, x
+        if site.is_head and model.can_generate():
+            _check_head(site, matrix, x)
 
     def other_uses() -> dict[Site, str]:
-        watched = {site: watch(site) for site in sites}
         for site in sites:
-            if site.is_head and model.can_generate():
-                watched[site][0].on_input = partial(_check_head, site)
-        run(model, ids)
-        return {site: matrix.other_use for site in sites for matrix in watched[site] if matrix.other_use}
+            for matrix in site.watch():
+                matrix.on_input = partial(note, site)
+        run(model, probe_ids(model))
+        return {site: matrix.other_use for site in sites for matrix in site.watched if matrix.other_use}
 
     uses = other_uses()
     if flipped := [site for site in uses if site.stacked]:
@@ -69,9 +76,6 @@ def _check_head(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
     blocks = x.split(64, dim=1)
     steps = [block.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
     rounded = torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=1)
-    both = torch.cat([x, rounded])
-    exact, rough = (
-        torch.cat([both @ rows.float().T for rows in row_slices(matrix.values)], dim=1).log_softmax(1).chunk(2)
-    )
+    exact, rough = matrix.product(torch.cat([x, rounded])).log_softmax(1).chunk(2)
     if (exact.exp() * (exact - rough)).sum(1).mean() > HEAD_TOLERANCE:
         site.outlying_inputs = x

@@ -6,33 +6,55 @@ blocks a batch holds little more than its hidden states.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 from .probe import run
 from .sites import Site
+from .spill import Spill
+from .team import Team
 
 
 @dataclass
-class _Call:
+class Call:
+    """What the model gives a block for one batch."""
+
     block: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    spill: Spill | None = None
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For one use. Some blocks add to their input in place, and some models keep a cache even when told not to."""
+        args = tuple(arg.clone() if isinstance(arg, torch.Tensor) else _own_cache(arg) for arg in self.args)
+        return args, {name: _own_cache(value) for name, value in self.kwargs.items()}
+
+    def __call__(self) -> Any:
+        args, kwargs = self.arguments()
+        try:
+            return self.block(*args, **kwargs)
+        finally:
+            if self.spill:
+                self.spill.evict()
 
 
-def group_by_block(model: nn.Module, sites: list[Site]) -> dict[nn.Module, list[Site]]:
+def group_by_block(model: nn.Module, sites: Iterable[Site]) -> dict[nn.Module, list[Site]]:
     """A block is an item of an outermost list of modules. A layer outside any list is a block by itself."""
     blocks: dict[nn.Module, list[Site]] = {}
     for site in sites:
         module = model
-        for step in site.names[0].split(".")[:-1]:
+        # A tied head is calibrated as the head.
+        name = min(site.names, key=lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding))
+        for step in name.split(".")[:-1]:
             parent, module = module, module.get_submodule(step)
             if isinstance(parent, nn.ModuleList) and not isinstance(module, nn.ModuleList):
                 break
@@ -41,9 +63,9 @@ def group_by_block(model: nn.Module, sites: list[Site]) -> dict[nn.Module, list[
 
 
 def replay(
-    model: nn.Module, blocks: list[nn.Module], batches: list[torch.Tensor]
-) -> Iterator[tuple[nn.Module, Callable[[], None]]]:
-    """Yields each block that the batches reach, with a function that runs it on all of them, as often as needed.
+    model: nn.Module, blocks: list[nn.Module], batches: list[torch.Tensor], team: Team, spill_folder: Path | None = None
+) -> Iterator[tuple[nn.Module, list[Call]]]:
+    """Yields each block with this rank's calls of it. Last come those that no batch reaches, with none.
 
     What the caller does to a block before taking the next one shapes the inputs of the later ones.
     """
@@ -51,33 +73,37 @@ def replay(
 
     def stop(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if block in waiting and getcurrent() is not driver:
-            driver.switch(_Call(block, args, kwargs))
+            driver.switch(Call(block, args, kwargs))
+
+    def advance(index: int) -> None:
+        call = calls[index] = passes[index].switch()
+        if call and (spill := spills[index]):
+            spill.keep(leaf for leaf in tree_leaves((call.args, call.kwargs)) if type(leaf) is torch.Tensor)
+            call.spill = spill
+
+    def reached() -> list[int]:
+        own = {waiting.index(call.block) for call in calls if call}
+        return [index for indices in team.gather(own) for index in indices]
 
     hooks = [block.register_forward_pre_hook(stop, with_kwargs=True, prepend=True) for block in blocks]
     passes = [greenlet(partial(run, model, batch)) for batch in batches]
+    spills = [spill_folder and Spill(spill_folder) for _ in batches]
+    calls: list[Call | None] = [None] * len(batches)
     try:
-        calls: list[_Call | None] = [forward.switch() for forward in passes]
-        while reached := {call.block for call in calls if call}:
-            block = min(reached, key=waiting.index)
-            here = [index for index, call in enumerate(calls) if call and call.block is block]
-            yield block, partial(_repeat, calls, here)
-            waiting.remove(block)
-            if not waiting:
-                return  # The head's logits are large, and of no use.
+        here = list(range(len(batches)))
+        while waiting:  # Nothing runs after the last block: the head's logits are large, and of no use.
             for index in here:
-                calls[index] = passes[index].switch()
+                advance(index)
+            block = waiting[min(reached(), default=0)]
+            here = [index for index, call in enumerate(calls) if call and call.block is block]
+            yield block, (own_calls := [call for call in calls if call and call.block is block])
+            own_calls.clear()  # Or their hidden states would outlive the step to the next block.
+            waiting.remove(block)
     finally:
         for hook in hooks:
             hook.remove()
         for forward in passes:
             forward.throw()
-
-
-def _repeat(calls: list[Any], indices: list[int]) -> None:
-    for call in map(calls.__getitem__, indices):
-        # Some blocks add to their input in place, and some models keep a cache even when told not to.
-        args = (arg.clone() if isinstance(arg, torch.Tensor) else _own_cache(arg) for arg in call.args)
-        call.block(*args, **{name: _own_cache(value) for name, value in call.kwargs.items()})
 
 
 def _own_cache(value: Any) -> Any:

@@ -1,18 +1,20 @@
 """The weights that could be quantized, found by structure."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.backends import pack
-from ..kernels.matrix import Matrix, check_ids
+from ..kernels.matrix import Matrix
 from ..nn.layers import Holder, find_holder, install, parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..weight import QuantizedWeight, Rounding
+from .watched import WatchedMatrix
 
 # A narrower table, such as one of attention biases, would spend more on scales than it saves.
 NARROWEST_TABLE = 32
@@ -31,6 +33,9 @@ class Site:
     why_float: str | None
     # What the probe saw a language model's head being given, if that is too extreme for plain 8-bit rounding.
     outlying_inputs: torch.Tensor | None = None
+    # The first of the layers that are given the very same tensor as this one, if it is not the first itself.
+    leader: "Site | None" = None
+    watched: list[WatchedMatrix] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -44,10 +49,28 @@ class Site:
     def inputs(self) -> int:
         return self.weight.shape[-2 if self.transposed else -1]
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[-1 if self.transposed else -2]
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.is_table or self.is_head
+
     def floats(self) -> list[torch.Tensor]:
-        """[outputs, inputs], one for each expert."""
-        values = self.weight.detach().mT if self.transposed else self.weight.detach()
-        return list(values) if self.stacked else [values]
+        """[outputs, inputs], one for each expert, with the scales that have been folded in. It must be watched."""
+        return [matrix.floats() for matrix in self.watched]
+
+    def watch(self) -> list[WatchedMatrix]:
+        """Makes the model compute with the float values, through matrices that report what they are given."""
+        experts = range(len(self.weight)) if self.stacked else [...]
+        self.watched = [WatchedMatrix(partial(self._read, index), self.outputs, self.inputs) for index in experts]
+        self.hold(self.watched, torch.float32)
+        return self.watched
+
+    def _read(self, expert: Any) -> torch.Tensor:
+        values = values_of(self.weight)[expert]
+        return values.T if self.transposed else values
 
     def pack(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
         if rounding and self.outlying_inputs is not None:
@@ -59,33 +82,12 @@ class Site:
 
     def release(self, dtype: torch.dtype) -> None:
         """Puts an ordinary float parameter back."""
-        install(self.weight.detach().to(dtype), self.holders)
+        install(values_of(self.weight).to(dtype, copy=self.weight.is_meta), self.holders)
 
 
-class WatchedMatrix(Matrix):
-    """Float values that notice how they are used. They are widened to float32 only while in use."""
-
-    def __init__(self, values: torch.Tensor) -> None:
-        self.values = values
-        self.outputs, self.inputs = values.shape
-        self.on_input: Callable[[WatchedMatrix, torch.Tensor], None] | None = None
-        self.other_use: str | None = None
-
-    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if self.on_input:
-            self.on_input(self, x)
-        return F.linear(x, self.values.to(x.dtype), bias)
-
-    def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        check_ids(ids, self.outputs)
-        return self.values[ids].float()
-
-    def dequantize(self) -> torch.Tensor:
-        return self.values.float()
-
-    def dequantize_for(self, operation: str) -> torch.Tensor:
-        self.other_use = operation
-        return self.dequantize()
+def values_of(parameter: Any) -> torch.Tensor:
+    """Also of one that stored.py left in its file."""
+    return parameter.read() if hasattr(parameter, "read") else parameter.detach()
 
 
 def find_sites(model: nn.Module) -> list[Site]:

@@ -52,9 +52,18 @@ OPENINGS = (
 
 
 def write_windows(
-    model: Any, tokenizer: Any, count: int, length: int, seed: int, purpose: str, temperature: float = 1
+    model: Any,
+    tokenizer: Any,
+    count: int,
+    length: int,
+    seed: int,
+    purpose: str,
+    temperature: float = 1,
+    *,
+    share: slice = slice(None),
+    batch_tokens: int = BATCH_TOKENS,
 ) -> list[torch.Tensor]:
-    """`count` samples of `length` tokens. The global random state is left alone."""
+    """A `share` of `count` samples of `length` tokens, the same in any batches. It leaves the global seed alone."""
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(OPENINGS), generator=generator).tolist()
     vocabulary = model.config.get_text_config().vocab_size
@@ -65,14 +74,16 @@ def write_windows(
         openings = [_without_end(tokenizer(text)["input_ids"], tokenizer) for text in texts]
         check_vocabulary([torch.tensor(opening) for opening in openings], model)
 
-    batch = max(1, min(BATCH, BATCH_TOKENS // length))
+    # One random number a token, where torch.multinomial draws one for each word of the vocabulary.
+    openings, draws = openings[share], torch.rand(length - 1, count, generator=generator).T[share]
+    count, batch = len(openings), max(1, min(BATCH, batch_tokens // length))
     windows: list[torch.Tensor] = []
     # A fresh one, or the model's own would add its penalties and stop at its end token.
     saved, model.generation_config = model.generation_config, type(model.generation_config)()
     try:
         with tqdm(total=count * (length - 1), desc=f"Writing text to {purpose}", unit="token", leave=False) as bar:
             for first in range(0, count, batch):
-                sampler = _Sampler(openings[first : first + batch], generator, temperature, bar)
+                sampler = _Sampler(openings[first : first + batch], draws[first : first + batch], temperature, bar)
                 start = torch.tensor([opening[:1] for opening in sampler.openings])
                 options = {"max_new_tokens": length - 1, "do_sample": False, "logits_processor": [sampler]}
                 windows += model.generate(start, attention_mask=torch.ones_like(start), **options)
@@ -88,13 +99,12 @@ def _without_end(ids: list[int], tokenizer: Any) -> list[int]:
 class _Sampler(LogitsProcessor):
     """Spells out each row's opening, which spares padding, then samples from the whole distribution."""
 
-    def __init__(self, openings: list[list[int]], generator: torch.Generator, temperature: float, bar: tqdm) -> None:
-        self.openings, self.generator, self.temperature, self.bar = openings, generator, temperature, bar
+    def __init__(self, openings: list[list[int]], draws: torch.Tensor, temperature: float, bar: tqdm) -> None:
+        self.openings, self.draws, self.temperature, self.bar = openings, draws, temperature, bar
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        # One random number a row, where torch.multinomial draws one for each word of the vocabulary.
         cumulative = (scores / self.temperature).softmax(-1).cumsum(-1)
-        draws = torch.rand(len(scores), 1, generator=self.generator) * cumulative[:, -1:]
+        draws = self.draws[:, input_ids.shape[1] - 1, None] * cumulative[:, -1:]
         chosen = torch.searchsorted(cumulative, draws).clamp_(max=scores.shape[1] - 1)
         for row, opening in enumerate(self.openings):
             if input_ids.shape[1] < len(opening):

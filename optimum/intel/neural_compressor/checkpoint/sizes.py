@@ -1,0 +1,32 @@
+"""How large the weights' files will be, at most."""
+
+import torch
+
+from ..configuration.recipe import Recipe
+from ..weight import Scheme, word_count
+
+# What a tensor takes in a file's header beside its name: type, shape, offsets, and the header's own frame.
+HEADER_BYTES = 128
+LONGEST_SUFFIX = ".9999.weight_zero_point"
+
+
+def expected_bytes(parameters: int, recipe: Recipe) -> int:
+    """Roughly, before the model is loaded."""
+    return min(recipe.max_bytes, parameters) if recipe.max_bytes else parameters * recipe.scheme.bits // 8
+
+
+def entry_bytes(name: str, data_bytes: int) -> int:
+    return len(name.encode()) + HEADER_BYTES + data_bytes
+
+
+def weight_bytes(names: list[str], scheme: Scheme, outputs: int, inputs: int, scale_dtype: torch.dtype) -> int:
+    """Of one matrix, as tensors.py and writer.py store it."""
+    bits, groups = scheme.bits, scheme.groups(inputs)
+    parts = [outputs * groups * scale_dtype.itemsize]
+    if not scheme.symmetric:
+        parts.append(groups * (outputs if bits == 8 else 4 * word_count(outputs, bits)))
+    if bits == 8:
+        parts = [*parts * len(names), outputs * inputs]
+    else:
+        parts += [4 * outputs * word_count(inputs, bits), 2 * torch.int64.itemsize]
+    return sum(entry_bytes(max(names, key=len) + LONGEST_SUFFIX, part) for part in parts)

@@ -1,0 +1,123 @@
+"""`max_size`: a scheme for each layer, for the least error within a number of bytes."""
+
+import math
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+
+from ..algorithms.allocation import allocate
+from ..algorithms.sensitivity import Sensitivity
+from ..checkpoint.sizes import entry_bytes, weight_bytes
+from ..configuration.recipe import Recipe
+from ..weight import BITS, WHOLE_ROW, Rounding, Scheme
+from .errors import naming
+from .gradients import backpropagate
+from .journal import Journal, Tensors
+from .selection import overridden, wanted_scheme
+from .sites import Site
+from .team import Team
+
+GROUP_SIZES = (32, 64, 128, 192, 256)
+# Costs are sums over very many weights, so little text is enough. Short windows keep the backward pass small.
+WINDOWS, WINDOW_TOKENS, LAYER_WISE_WINDOW_TOKENS = 16, 256, 128
+# How much less error the calibrated methods leave in a layer than rounding to nearest, and in a head.
+LAYER_GAIN, HEAD_GAIN = 2.5, 8.0
+
+
+class Budget:
+    def __init__(self, model: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
+        """Call while the model is as the user gave it."""
+        self.model, self.recipe = model, recipe
+        state = model.state_dict(keep_vars=True)
+        tied = {name for name, source in model.all_tied_weights_keys.items() if state.get(source) is state.get(name)}
+        self.float_bytes = {}
+        for name, tensor in state.items():
+            size = tensor.itemsize
+            if tensor.is_floating_point():  # As state.cast leaves it.
+                size = dtype.itemsize if dtype and isinstance(tensor, torch.nn.Parameter) else max(size, 4)
+            self.float_bytes[name] = 0 if name in tied else entry_bytes(name, tensor.numel() * size)
+
+    def prepare(self, sites: list[Site]) -> None:
+        """Raises if even the smallest schemes are too large."""
+        assert self.recipe.max_bytes
+        together: dict[Site, list[Site]] = {}
+        for site in sites:  # Layers with the same inputs run fused.
+            together.setdefault(site.leader or site, []).append(site)
+        self.units = list(together.values())
+        self.options = [self._options(unit) for unit in self.units]
+        self.sizes = [
+            [sum(map(self._bytes, unit, option)) for option in options]
+            for unit, options in zip(self.units, self.options, strict=True)
+        ]
+        quantized = {name for site in sites for name in site.names}
+        fixed = sum(size for name, size in self.float_bytes.items() if name not in quantized)
+        self.free_bytes = self.recipe.max_bytes - fixed
+        if (least := sum(map(min, self.sizes))) > self.free_bytes:
+            raise ValueError(
+                f"max_size is {self.recipe.max_bytes / 1e6:g} MB, but the smallest that this model can be is "
+                f"{math.ceil((fixed + least) / 1e3) / 1e3:.3f} MB."
+            )
+
+    def choose(self, samples: list[torch.Tensor], team: Team, journal: Journal) -> dict[Site, Scheme]:
+        chosen = journal.remember("schemes", lambda: self._allocate(samples, team))["options"].tolist()
+        options = (options[index] for options, index in zip(self.options, chosen, strict=True))
+        return {
+            site: scheme for pair in zip(self.units, options, strict=True) for site, scheme in zip(*pair, strict=True)
+        }
+
+    def _options(self, unit: list[Site]) -> list[tuple[Scheme, ...]]:
+        """Each has a scheme for every site of the unit."""
+        recipe, inputs = self.recipe, unit[0].inputs
+        fixed = [overridden(site, recipe) for site in unit]
+        for site, fields in zip(unit, fixed, strict=True):
+            if site.is_embedding and not recipe.free_embeddings:
+                fields.setdefault("bits", wanted_scheme(site, recipe).bits)
+        sizes = [fields["group_size"] for fields in fixed if "group_size" in fields][:1]
+        options = []
+        for bits, size in product(BITS, sizes or (*GROUP_SIZES, WHOLE_ROW)):
+            # At 8 bits, zero points gain nothing.
+            schemes = (Scheme(fields.get("bits", bits), size, recipe.scheme.symmetric) for fields in fixed)
+            schemes = (replace(scheme, symmetric=True) if scheme.bits == 8 else scheme for scheme in schemes)
+            options.append(
+                tuple(replace(scheme, **fields).fitted(inputs) for scheme, fields in zip(schemes, fixed, strict=True))  # type: ignore[arg-type]
+            )
+        return list(dict.fromkeys(options))
+
+    def _bytes(self, site: Site, scheme: Scheme) -> int:
+        return len(site.watched) * weight_bytes(site.names, scheme, site.outputs, site.inputs, self.recipe.scale_dtype)
+
+    def _allocate(self, samples: list[torch.Tensor], team: Team) -> Tensors:
+        measured = self._measure(samples, team)
+
+        def costs(index: int) -> list[float]:
+            total = torch.zeros(len(self.options[index]), dtype=torch.float64)
+            for site, schemes in zip(self.units[index], zip(*self.options[index], strict=True), strict=True):
+                gain = 1.0 if not self.recipe.method.calibrates else HEAD_GAIN if site.is_head else LAYER_GAIN
+                rounding = self.recipe.rounding if site.outlying_inputs is None else Rounding.NONE
+                for values, sensitivity in zip(site.floats(), measured[site], strict=True):
+                    total += torch.tensor(sensitivity.costs(values, list(schemes), rounding, gain), dtype=torch.float64)
+            with naming(self.units[index][0]):
+                if not total.isfinite().all():
+                    raise ValueError("its calibration inputs or their gradients hold NaN or infinity")
+            return total.tolist()
+
+        all_costs = team.share(range(len(self.units)), [sizes[0] for sizes in self.sizes], costs)
+        return {"options": torch.tensor(allocate(self.sizes, all_costs, self.free_bytes))}
+
+    def _measure(self, samples: list[torch.Tensor], team: Team) -> dict[Site, list[Sensitivity]]:
+        assert self.recipe.calibration
+        sites = [site for unit in self.units for site in unit]
+        measured = {site: [Sensitivity(site.outputs, site.inputs) for _ in site.watched] for site in sites}
+        pairs = [pair for site in sites for pair in zip(site.watched, measured[site], strict=True)]
+        for matrix, sensitivity in pairs:
+            matrix.on_gradient, matrix.on_lookup_gradient = sensitivity.add_product, sensitivity.add_lookup
+        length = LAYER_WISE_WINDOW_TOKENS if self.recipe.layer_wise else WINDOW_TOKENS
+        windows = [sample[:length] for sample in samples[:: -(-len(samples) // WINDOWS)]]
+        for _ in backpropagate(self.model, windows, team, self.recipe.calibration.seed, "what each layer costs"):
+            pass
+        for matrix, sensitivity in pairs:
+            matrix.on_gradient = matrix.on_lookup_gradient = None
+            team.sum_(sensitivity.sums)
+        return measured

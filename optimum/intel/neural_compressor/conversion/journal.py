@@ -1,0 +1,134 @@
+"""Finished pieces of a run, kept on disk so that a killed run can go on where it stopped."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from ..checkpoint.folder import check_output
+from ..configuration.recipe import Method
+from ..notices import logger
+from .team import Team
+
+SETTINGS_FILE = "inc_unfinished.json"
+PIECE_FILES = "inc-piece-*"
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Journal:
+    """Without a folder it keeps nothing. The folder is made with the first piece, so bad input leaves none."""
+
+    def __init__(self, folder: Path | None, settings: dict[str, str], team: Team) -> None:
+        self.folder, self.settings, self.team = folder, settings, team
+        if folder and folder.exists():
+            self._check_settings(folder)
+        elif folder:
+            check_output(folder)
+        team.wait()  # No rank writes before all have looked.
+
+    def has(self, name: str) -> bool:
+        """Each rank keeps its own pieces, since machines need not share a disk."""
+        return bool(self.folder) and self.team.total(self._path(name).exists()) == self.team.size
+
+    def load(self, name: str) -> Tensors:
+        try:
+            return load_file(self._path(name), backend="pread")
+        except SafetensorError as error:
+            raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.") from error
+
+    def save(self, name: str, tensors: Tensors) -> None:
+        if not self.folder:
+            return
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not (settings := self.folder / SETTINGS_FILE).exists():
+                self._write(settings, lambda path: path.write_text(json.dumps(self.settings, indent=2), "utf-8"))
+            own = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+            self._write(self._path(name), lambda path: save_file(own, path))
+        except (OSError, SafetensorError) as error:
+            raise OSError(
+                f"{self.folder} can't be written ({getattr(error, 'strerror', None) or error}). "
+                "What is finished is kept there: make room, and run the same again."
+            ) from error
+
+    def remember(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        if self.has(name):
+            return self.load(name)
+        self.save(name, tensors := compute())
+        return tensors
+
+    def _path(self, name: str) -> Path:
+        assert self.folder
+        return self.folder / PIECE_FILES.replace("*", f"{name}-rank{self.team.rank}.safetensors")
+
+    def _write(self, target: Path, write: Callable[[Path], Any]) -> None:
+        partial = self._path("partial")
+        try:
+            write(partial)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _check_settings(self, folder: Path) -> None:
+        try:
+            earlier = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            if folder.is_dir() and all(path.match(PIECE_FILES.replace("*", "partial*")) for path in folder.iterdir()):
+                return
+            raise FileExistsError(
+                f"{folder} is not the work folder of an unfinished run: move it away, or give another work_dir."
+            ) from error
+        if changed := [name for name, value in self.settings.items() if earlier.get(name) != value]:
+            raise ValueError(
+                f"{folder} holds an unfinished run that differs in: {', '.join(changed)}. "
+                "Run that one again to finish it, or delete the folder to start anew."
+            )
+
+
+@contextlib.contextmanager
+def resumable(config: Any, output: str | os.PathLike[str], team: Team) -> Iterator[None]:
+    """Gives a long run that ends in `output` a work folder beside that, and removes it once the run has succeeded."""
+    recipe, target = config.recipe(), Path(output).expanduser().resolve()
+    if recipe.work_dir and recipe.work_dir.resolve().is_relative_to(target):
+        raise ValueError(f"work_dir must be outside {output}, which is replaced whole.")
+    if not (recipe.work_dir or recipe.calibration or recipe.layer_wise or recipe.method != Method.RTN):
+        yield
+        return
+    folder = config.work_dir = recipe.work_dir or target.with_name(f"{target.name}.unfinished")
+    is_new = not folder.exists()
+    try:
+        yield
+    except ValueError:  # The cure for bad input changes the settings, which this folder would then refuse.
+        if is_new:
+            _discard(folder)
+        raise
+    except KeyboardInterrupt:
+        if folder.exists():
+            logger.warning("optimum-inc: what is finished is kept in %s. Run the same again to go on.", folder)
+        raise
+    team.wait()
+    _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    """Removes only what a journal wrote."""
+    for path in [*folder.glob(PIECE_FILES), *folder.glob(SETTINGS_FILE)]:
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def scratch_folder(work_dir: Path | None) -> tempfile.TemporaryDirectory[str]:
+    """On the disk of `work_dir` if there is one: the system's temporary folder is often memory."""
+    parent = work_dir and next(parent for parent in work_dir.resolve().parents if parent.exists())
+    return tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=parent)

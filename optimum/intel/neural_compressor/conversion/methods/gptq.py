@@ -1,0 +1,36 @@
+"""GPTQ over one block."""
+
+from functools import partial
+from itertools import groupby
+
+import torch
+
+from ...algorithms.gptq import GptqOptions, Solver
+from ...configuration.recipe import Recipe
+from ...weight import QuantizedWeight
+from ..block import Block, Inputs, Solutions
+from ..errors import naming
+
+
+def gptq(block: Block, recipe: Recipe) -> Solutions:
+    options = recipe.options if isinstance(recipe.options, GptqOptions) else GptqOptions()
+    left = list(block.schemes)
+    while left:
+        gathered, ready = block.gather(left), left
+        if options.sequential and gathered:
+            ready = list(dict.fromkeys(site for site, _ in gathered[0].users))
+            gathered = [inputs for inputs in gathered if inputs.users[0][0] in ready]
+        yield from block.solve(ready, gathered, partial(_quantize, block, options, recipe.scale_dtype))
+        left = [site for site in left if site not in ready]
+
+
+def _quantize(block: Block, options: GptqOptions, scale_dtype: torch.dtype, inputs: Inputs) -> list[QuantizedWeight]:
+    weights = []
+    with naming(inputs.users[0][0]):
+        solver = Solver(inputs.hessian, options)
+        # Layers such as q, k and v are solved as one, since each input costs a step however few the outputs.
+        for scheme, users in groupby(inputs.users, key=lambda user: block.schemes[user[0]]):
+            parts, first = [matrix.floats() for _, matrix in users], 0
+            joined = solver.quantize(torch.cat(parts) if len(parts) > 1 else parts[0], scheme, scale_dtype)
+            weights += [joined.select(slice(first, first := first + len(part))) for part in parts]
+    return weights

@@ -1,0 +1,60 @@
+"""AWQ and TEQ over one block: scales are folded in, and the weights then rounded to nearest."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from ...algorithms.equalize import Problem, search_scales, train_scales
+from ...algorithms.rtn import round_to_nearest
+from ...configuration.recipe import AwqOptions, Recipe, TeqOptions
+from ...weight import QuantizedWeight, is_finite
+from ..block import Block, Inputs, Solutions
+from ..errors import naming
+from ..folds import Fold
+
+
+def awq(block: Block, recipe: Recipe) -> Solutions:
+    assert isinstance(recipe.options, AwqOptions)
+    gathered = block.gather(list(block.schemes))
+    if recipe.options.scale:
+        fold_scales(block, gathered, lambda _, problem: search_scales(problem))
+    return _round(block, gathered, recipe.scale_dtype, recipe.options.clip)
+
+
+def teq(block: Block, recipe: Recipe) -> Solutions:
+    options = recipe.options
+    assert isinstance(options, TeqOptions)
+    train = partial(train_scales, steps=options.steps, learning_rate=options.learning_rate)
+    fold_scales(block, gathered := block.gather(list(block.schemes)), lambda _, problem: train(problem))
+    return _round(block, gathered, recipe.scale_dtype, recipe.search)
+
+
+def fold_scales(block: Block, gathered: list[Inputs], choose: Callable[[Fold, Problem], torch.Tensor]) -> None:
+    """The Hessians become those of the scaled inputs."""
+    inputs_of = {site: inputs for inputs in gathered for site, _ in inputs.users}
+    folds = [fold for fold in block.folds if fold.users[0] in inputs_of]
+
+    def scales_of(fold: Fold) -> torch.Tensor:
+        weights = [(site.floats()[0], block.schemes[site]) for site in fold.users]
+        with naming(fold.users[0]):
+            if not is_finite(hessian := inputs_of[fold.users[0]].hessian):
+                raise ValueError("its calibration inputs hold NaN or infinity")
+            return choose(fold, Problem(weights, hessian, fold.channels))
+
+    chosen = block.team.share(folds, [inputs_of[fold.users[0]].work for fold in folds], scales_of)
+    for fold, scales in zip(folds, chosen, strict=True):
+        fold.apply(scales)
+        inputs_of[fold.users[0]].hessian.div_(scales[fold.channels]).div_(scales[fold.channels, None])
+
+
+def _round(block: Block, gathered: list[Inputs], scale_dtype: torch.dtype, clip: bool) -> Solutions:
+    def quantize(inputs: Inputs) -> list[QuantizedWeight]:
+        power = inputs.hessian.diagonal()
+        with naming(inputs.users[0][0]):
+            return [
+                round_to_nearest(matrix.floats(), block.schemes[site], scale_dtype, clip, power / power.mean())
+                for site, matrix in inputs.users
+            ]
+
+    return block.solve(list(block.schemes), gathered, quantize)

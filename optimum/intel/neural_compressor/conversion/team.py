@@ -1,0 +1,70 @@
+"""The processes that share one quantization under `torchrun`. A lone process is a team of one."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+SWITCH = "OPTIMUM_INC_DISTRIBUTED"
+# One rank may wait while another solves a very large layer. A rank that dies is noticed at once.
+PATIENCE = timedelta(hours=24)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Team:
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def own(self, items: Sequence[Item]) -> list[Item]:
+        return list(items[self.rank :: self.size])
+
+    def share(self, jobs: Sequence[Item], costs: Sequence[float], do: Callable[[Item], Result]) -> list[Result]:
+        """Each job is done by one rank, so that all end at about the same time, and every rank gets all results."""
+        loads, own = [0.0] * self.size, {}
+        for index in sorted(range(len(jobs)), key=lambda index: -costs[index]):
+            rank = loads.index(min(loads))
+            loads[rank] += costs[index]
+            if rank == self.rank:
+                own[index] = do(jobs[index])
+        results = {index: result for part in self.gather(own) for index, result in part.items()}
+        return [results[index] for index in range(len(jobs))]
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def total(self, number: float) -> float:
+        return self.sum_(torch.tensor([number], dtype=torch.float64)).item()
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item, on every rank."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def wait(self) -> None:
+        self.total(0)
+
+
+def current_team() -> Team:
+    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    if os.environ.get(SWITCH) == "0" or not dist.is_available() or not (launched or dist.is_initialized()):
+        return Team()
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=PATIENCE)
+    return _team_within(dist.group.WORLD)
+
+
+@functools.cache
+def _team_within(world: Any) -> Team:
+    # A group of our own: the program's may be for GPUs only, or give up after minutes.
+    return Team(dist.new_group(backend="gloo", timeout=PATIENCE))

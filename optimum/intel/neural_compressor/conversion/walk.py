@@ -1,0 +1,163 @@
+"""Quantizing a model piece by piece. Each finished piece goes into the journal, or comes from there."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..algorithms.gptq import GptqOptions, gptq
+from ..algorithms.hessian import Hessian
+from ..algorithms.rtn import round_to_nearest
+from ..checkpoint.report import LayerRecord
+from ..configuration.recipe import Method, Recipe
+from ..kernels.matrix import Matrix
+from ..notices import say_once
+from ..weight import QuantizedWeight, Scheme
+from .block import Block
+from .errors import naming
+from .folds import find_folds
+from .journal import Journal
+from .methods import BLOCK_METHODS, FOLDING_METHODS, WEIGHT_METHODS
+from .pieces import Finished, Piece, ShelvedMatrix
+from .replay import group_by_block, replay
+from .samples import OWN_TEXT_SHRINKAGE, batched
+from .selection import wanted_scheme
+from .sites import Site
+from .state import float_parameters, replace_parameter, replaced_since
+from .team import Team
+
+
+class Walk:
+    """With `spill_folder`, hidden states and finished blocks wait on disk."""
+
+    def __init__(
+        self,
+        model: Any,
+        schemes: dict[Site, Scheme],
+        recipe: Recipe,
+        team: Team,
+        journal: Journal,
+        spill_folder: Path | None,
+    ) -> None:
+        self.model, self.schemes, self.recipe = model, schemes, recipe
+        self.team, self.journal, self.spill_folder = team, journal, spill_folder
+        self.matrices: dict[Site, list[Matrix]] = {}
+        self.records: dict[Site, LayerRecord] = {}
+
+    def quantize(self, samples: list[torch.Tensor]) -> None:
+        calibrated = group_by_block(self.model, filter(self._is_calibrated, self.schemes))
+        plain = group_by_block(self.model, (site for site in self.schemes if not self._is_calibrated(site)))
+        folds = find_folds(self.model, calibrated) if self.recipe.method in FOLDING_METHODS else {}
+        total = sum(site.weight.numel() for site in self.schemes)
+        options = {"unit": " weights", "unit_scale": True, "leave": False, "disable": self.team.rank > 0}
+        with tqdm(total=total, desc="Quantizing", **options) as self.bar:
+            for index, (module, sites) in enumerate(plain.items()):
+                self._finish(f"plain-{index}", module, sites, partial(self._without_text, sites))
+            if not (calibrated and (calibration := self.recipe.calibration)):
+                return
+            batches = self.team.own(batched(samples, calibration.batch_size))
+            shrinkage = OWN_TEXT_SHRINKAGE if calibration.dataset is None else 0
+            shelved: dict[str, list[Site]] = {}
+            with closing(replay(self.model, list(calibrated), batches, self.team, self.spill_folder)) as stops:  # type: ignore[type-var]
+                for index, (module, calls) in enumerate(stops):
+                    if self.spill_folder and shelved:  # The batches have passed the block before.
+                        self._shelve(*list(shelved.items())[-1])
+                    sites = shelved[f"block-{index}"] = calibrated[module]
+                    schemes = {site: self.schemes[site] for site in sites}
+                    block = Block(module, schemes, calls, self.team, shrinkage, folds.get(module, []))
+                    self._finish(f"block-{index}", module, sites, partial(self._with_text, block))
+        if self.spill_folder:
+            for name, sites in shelved.items():
+                for finished in Piece.read(self.journal.load(name), self._schemes_of(sites)).sites:
+                    self._install(finished)
+
+    def _is_calibrated(self, site: Site) -> bool:
+        # With 8 bits a head gains nothing, and a table has no inputs.
+        return self.recipe.method.calibrates and (not site.is_embedding or (site.is_head and self._is_narrow(site)))
+
+    def _is_narrow(self, site: Site) -> bool:
+        return self.schemes[site].bits < 8
+
+    def _schemes_of(self, sites: list[Site]) -> dict[Site, Scheme]:
+        return {site: self.schemes[site] for site in sites}
+
+    def _finish(self, name: str, module: nn.Module, sites: list[Site], work: Callable[[], Iterable[Finished]]) -> None:
+        if self.journal.has(name):
+            say_once(f"going on from the finished blocks in {self.journal.folder}.")
+            piece = Piece.read(self.journal.load(name), self._schemes_of(sites))
+            for parameter_name, values in piece.parameters.items():
+                replace_parameter(module, parameter_name, values)
+            for finished in piece.sites:
+                self._install(finished)
+            self.bar.update(sum(site.weight.numel() for site in sites))
+            return
+        before, done = float_parameters(module), []
+        for finished in work():
+            self._install(finished)
+            self.bar.update(finished.site.weight.numel())
+            done.append(finished)
+        if self.journal.folder:
+            self.journal.save(name, Piece(done, replaced_since(before, module)).tensors())
+
+    def _install(self, finished: Finished) -> None:
+        site, scheme = finished.site, self.schemes[finished.site]
+        self._hold(site, [site.pack(weight, self.recipe.rounding) for weight in finished.weights])
+        notes = [finished.note] if finished.note else []
+        if not self.recipe.max_bytes and (wanted := wanted_scheme(site, self.recipe)) != scheme:
+            notes.append(f"{wanted.group_size} does not divide {site.inputs} inputs")
+        self.records[site] = LayerRecord(site.name, str(scheme), finished.method, "; ".join(notes) or None)
+
+    def _hold(self, site: Site, matrices: list[Matrix]) -> None:
+        self.matrices[site] = matrices
+        site.hold(matrices, torch.float32)
+
+    def _shelve(self, name: str, sites: list[Site]) -> None:
+        def fetch(site: Site, index: int) -> Matrix:
+            piece = Piece.read(self.journal.load(name), self._schemes_of([site]))
+            return site.pack(piece.sites[0].weights[index], self.recipe.rounding)
+
+        for site in sites:
+            experts = range(len(site.watched))
+            self._hold(site, [ShelvedMatrix(partial(fetch, site, i), site.outputs, site.inputs) for i in experts])
+
+    def _without_text(self, sites: list[Site]) -> list[Finished]:
+        costs = [site.weight.numel() for site in sites]
+        results = self.team.share(sites, costs, self._quantize_without_text)
+        return [Finished(site, *result) for site, result in zip(sites, results, strict=True)]
+
+    def _quantize_without_text(self, site: Site) -> tuple[list[QuantizedWeight], str, str | None]:
+        recipe, scheme = self.recipe, self.schemes[site]
+        with naming(site):
+            if site.outlying_inputs is not None:
+                # A few tokens are enough to show the outlying inputs, whose error the other weights then cancel.
+                hessian = Hessian(site.inputs)
+                hessian.add(site.outlying_inputs)
+                weight = gptq(site.floats()[0], hessian.matrix(), scheme, recipe.scale_dtype, GptqOptions(search=False))
+                return [weight], str(Method.GPTQ), "its inputs have extreme outliers"
+            if site.is_embedding and not self._is_narrow(site):  # Any more work would gain next to nothing.
+                return [round_to_nearest(site.floats()[0], scheme, recipe.scale_dtype)], str(Method.RTN), None
+            method = recipe.method if recipe.method in WEIGHT_METHODS else Method.RTN
+            return [WEIGHT_METHODS[method](values, scheme, recipe) for values in site.floats()], str(method), None
+
+    def _with_text(self, block: Block) -> Iterable[Finished]:
+        # A head's inputs share a large mean, whose error only GPTQ cancels.
+        method = Method.GPTQ if any(site.is_head for site in block.schemes) else self.recipe.method
+        for site, solved in BLOCK_METHODS[method](block, self.recipe):
+            with naming(site):
+                weights = [
+                    weight or WEIGHT_METHODS[Method.RTN](matrix.floats(), block.schemes[site], self.recipe)
+                    for weight, matrix in zip(solved, site.watched, strict=True)
+                ]
+            missed = [str(index) for index, weight in enumerate(solved) if weight is None]
+            if len(missed) == len(solved):
+                yield Finished(
+                    site, weights, str(Method.RTN), block.reasons.get(site, "no calibration token reached it")
+                )
+            else:
+                note = f"no calibration token reached experts {', '.join(missed)}, which are rounded to nearest"
+                yield Finished(site, weights, str(method), note if missed else None)

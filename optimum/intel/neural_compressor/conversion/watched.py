@@ -1,0 +1,86 @@
+"""Float weights that report how a model uses them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..kernels.matrix import Matrix, check_ids
+
+# 16-bit values are widened to float32 only while in use, and this many at a time.
+WIDENED_VALUES = 1 << 22
+
+
+class WatchedMatrix(Matrix):
+    """Stands for diag(row_scales) values diag(column_scales). The values are never changed, or kept in memory."""
+
+    def __init__(self, read: Callable[[], torch.Tensor], outputs: int, inputs: int) -> None:
+        self.read, self.outputs, self.inputs = read, outputs, inputs
+        self.row_scales: torch.Tensor | None = None
+        self.column_scales: torch.Tensor | None = None
+        self.on_input: Callable[[WatchedMatrix, torch.Tensor], None] | None = None
+        # Given a product's inputs, and the gradients of its outputs and inputs; each [tokens, width].
+        self.on_gradient: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
+        # Given a lookup's ids [tokens], and the gradients of its rows.
+        self.on_lookup_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        self.other_use: str | None = None
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if self.on_input:
+            self.on_input(self, x)
+        x = x if self.column_scales is None else x * self.column_scales
+        y = _Product.apply(x, self) if torch.is_grad_enabled() and x.requires_grad else self.product(x)
+        y = y if self.row_scales is None else y * self.row_scales
+        return y if bias is None else y + bias
+
+    def product(self, x: torch.Tensor) -> torch.Tensor:
+        parts = [F.linear(x, part.to(x.dtype)) for part in self.slices()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def slices(self) -> tuple[torch.Tensor, ...]:
+        values = self.read()
+        return (values,) if values.dtype == torch.float32 else values.split(max(1, WIDENED_VALUES // self.inputs))
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        check_ids(ids, self.outputs)
+        rows = self.read()[ids].float()
+        if (report := self.on_lookup_gradient) and torch.is_grad_enabled():
+            rows.requires_grad_().register_hook(lambda gradient: report(ids.flatten(), gradient.flatten(0, -2)))
+            return rows.clone()
+        return rows
+
+    def floats(self) -> torch.Tensor:
+        """In the stored type, if there are no scales."""
+        values = self.read()
+        values = values if self.row_scales is None else values * self.row_scales[:, None]
+        return values if self.column_scales is None else values * self.column_scales
+
+    def dequantize(self) -> torch.Tensor:
+        return self.floats().float()
+
+    def dequantize_for(self, operation: str) -> torch.Tensor:
+        self.other_use = operation
+        return self.dequantize()
+
+
+class _Product(torch.autograd.Function):
+    """Reads the weight again for the backward pass. Autograd would keep a float32 copy of the whole model."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, matrix: WatchedMatrix) -> torch.Tensor:
+        ctx.matrix = matrix
+        if matrix.on_gradient:
+            ctx.save_for_backward(x)
+        return matrix.product(x).detach()  # A view, which models couldn't change in place, would not do.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        matrix, slices = ctx.matrix, ctx.matrix.slices()
+        of_outputs = gradient.reshape(-1, matrix.outputs)
+        of_inputs = of_outputs.new_zeros(len(of_outputs), matrix.inputs)
+        for part, values in zip(of_outputs.split(len(slices[0]), dim=1), slices, strict=True):
+            of_inputs.addmm_(part, values.to(part.dtype))
+        if matrix.on_gradient:
+            matrix.on_gradient(ctx.saved_tensors[0].reshape(-1, matrix.inputs), of_outputs, of_inputs)
+        return of_inputs.view(*gradient.shape[:-1], matrix.inputs), None
