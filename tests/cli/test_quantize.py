@@ -110,8 +110,12 @@ def test_an_encoder_needs_a_dataset_for_gptq(refused, encoder):
         (("--task", "juggling"), "--task juggling"),
         (("--task", "image-classification"), "--task image-classification"),
         (("--device", "cuda"), "--device='cuda'"),
-        (("--layer-wise",), "--layer-wise"),
-        (("--max-size", "1GB"), "--max-size"),
+        (("--layer-wise", "--method", "best"), "use_layer_wise"),
+        (("--max-size", "big"), "max_size='big'"),
+        (("--max-size", "1GB", "--bits", 4), "bits would have no effect"),
+        (("--override", "down_proj"), "PATTERN=BITS"),
+        (("--override", "down_proj=7"), "7"),
+        (("--override", "sideways_proj=4"), "'sideways_proj', but the model has no such layer"),
     ],
 )
 def test_an_impossible_flag_is_named(flags, words, refused):
@@ -182,13 +186,13 @@ def test_a_disk_too_small_for_the_output_is_refused(refused, monkeypatch):
     assert "MB free" in refused("--bits", 4)
 
 
-def test_ctrl_c_leaves_the_earlier_output_and_nothing_else(inc, float_folder, int4_folder, monkeypatch):
+def test_ctrl_c_leaves_the_earlier_output_and_the_finished_work(inc, float_folder, int4_folder, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
     shutil.copytree(int4_folder, "out")
-    monkeypatch.setattr("optimum.intel.neural_compressor.conversion.calibration.gptq", interrupt)
+    monkeypatch.setattr("optimum.intel.neural_compressor.conversion.methods.gptq.Solver", interrupt)
     result = inc("quantize", "-m", float_folder, "-o", "out", "--bits", 4, *QUICK)
     assert result.code == 130 and result.err.endswith("\nInterrupted.\n")
-    assert os.listdir() == ["out"]
+    assert sorted(os.listdir()) == ["out", "out.unfinished"]
     assert Path("out/model.safetensors").read_bytes() == (int4_folder / "model.safetensors").read_bytes()

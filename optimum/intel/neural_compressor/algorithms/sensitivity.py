@@ -46,9 +46,7 @@ class Sensitivity:
             if (key := (scheme.group_size, scheme.symmetric)) not in spans:
                 spans[key] = self._squared_spans(weight, scheme, gain)
             cost = spans[key] / (scheme.max_code + 0.5 * scheme.symmetric) ** 2 / 12
-            is_wide = scheme.group_size % ACTIVATION_BLOCKS[1] == 0 or (
-                scheme.group_size < 0 and weight.shape[1] % 64 == 0
-            )
+            is_wide = weight.shape[1] // scheme.groups(weight.shape[1]) % ACTIVATION_BLOCKS[1] == 0
             costs.append(cost + (float(self.activations[int(is_wide)]) if rounding == Rounding.ONCE else 0))
         return costs
 

@@ -39,7 +39,7 @@ def wanted_scheme(site: Site, recipe: Recipe) -> Scheme:
 
 def overridden(site: Site, recipe: Recipe) -> dict[str, int]:
     """The fields of its scheme that overrides fix."""
-    changes = {}
+    changes: dict[str, int] = {}
     for override in recipe.overrides:
         if _matches(override.pattern, site):
             given = {name: getattr(override, name) for name in ("bits", "group_size", "symmetric")}

@@ -26,7 +26,7 @@ def read_on_demand(model: Any) -> None:
     """For a model loaded with `ON_DISK`. A layer's weight stays on the meta device, and gains a function `read`."""
     readers = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        if getattr(hook := getattr(module, "_hf_hook", None), "offload", False):
+        if (hook := getattr(module, "_hf_hook", None)) and hook.offload:
             for name, _ in module.named_parameters(recurse=hook.place_submodules, remove_duplicate=False):
                 readers[f"{prefix}.{name}".removeprefix(".")] = partial(hook.weights_map.__getitem__, name)
     remove_hook_from_module(model, recurse=True)

@@ -4,22 +4,24 @@ from collections.abc import Callable
 
 import torch
 
+from ...algorithms.hqq import hqq
 from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import Method, Recipe
 from ...weight import QuantizedWeight, Scheme
 from ..block import Block, Solutions
-from .gptq import gptq
+from .gptq import gptq_block
 from .scaling import awq, teq
 
 # Those that see a block and its calibration inputs.
 BLOCK_METHODS: dict[Method, Callable[[Block, Recipe], Solutions]] = {
-    Method.GPTQ: gptq,
+    Method.GPTQ: gptq_block,
     Method.AWQ: awq,
     Method.TEQ: teq,
 }
 # Those that see one weight.
 WEIGHT_METHODS: dict[Method, Callable[[torch.Tensor, Scheme, Recipe], QuantizedWeight]] = {
     Method.RTN: lambda values, scheme, recipe: round_to_nearest(values, scheme, recipe.scale_dtype, recipe.search),
+    Method.HQQ: lambda values, scheme, recipe: hqq(values, scheme, recipe.scale_dtype, recipe.options),  # type: ignore[arg-type]
 }
 FOLDING_METHODS = (Method.AWQ, Method.TEQ, Method.BEST)
 # Each raises if its method can't run, before long work.

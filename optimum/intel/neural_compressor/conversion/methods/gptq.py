@@ -12,7 +12,7 @@ from ..block import Block, Inputs, Solutions
 from ..errors import naming
 
 
-def gptq(block: Block, recipe: Recipe) -> Solutions:
+def gptq_block(block: Block, recipe: Recipe) -> Solutions:
     options = recipe.options if isinstance(recipe.options, GptqOptions) else GptqOptions()
     left = list(block.schemes)
     while left:
