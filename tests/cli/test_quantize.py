@@ -99,7 +99,7 @@ def test_an_encoder_needs_a_dataset_for_gptq(refused, encoder):
         (("--bits", 0), "bits=0"),
         (("--group-size", 48), "group_size=48"),
         (("--group-size", 0), "group_size=0"),
-        (("--embedding-bits", 5), "embedding_bits=5"),
+        (("--embedding-bits", 7), "embedding_bits=7"),
         (("--method", "magic"), "'magic'"),
         (("--method", ""), "''"),
         (("--bits", 4, "--num-samples", 0), "num_samples=0"),
