@@ -9,7 +9,8 @@ from optimum.intel.neural_compressor import (
     TeqConfig,
     convert_to_quantized_model,
 )
-from optimum.intel.neural_compressor.configuration.recipe import AutoRoundOptions, AwqOptions
+from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
+from optimum.intel.neural_compressor.configuration.recipe import AwqOptions
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from optimum.intel.neural_compressor.weight import Scheme
 from tests.tiny import tiny_model

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig
+from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
 from optimum.intel.neural_compressor.algorithms.hqq import HqqOptions
-from optimum.intel.neural_compressor.configuration.recipe import AutoRoundOptions, AwqOptions, Method, TeqOptions
+from optimum.intel.neural_compressor.configuration.recipe import AwqOptions, Method, TeqOptions
 
 
 @pytest.mark.parametrize(

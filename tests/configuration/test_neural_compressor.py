@@ -5,11 +5,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, RtnConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
 from optimum.intel.neural_compressor.algorithms.gptq import GptqOptions
 from optimum.intel.neural_compressor.auto import check_config
-from optimum.intel.neural_compressor.configuration.recipe import AutoRoundOptions, AwqOptions
+from optimum.intel.neural_compressor.configuration.recipe import AwqOptions
 from optimum.intel.neural_compressor.weight import Scheme
-from tests.tiny import logits_of, tiny_model
+from tests.tiny import logits_of, tiny_model, token_ids
 
 theirs = pytest.importorskip("neural_compressor.torch.quantization")
 
@@ -111,3 +112,33 @@ def test_every_entry_point_takes_their_config(float_folder, tmp_path):
     ):
         assert model.quantization_config.group_size == 16
         assert torch.equal(logits_of(model), expected)
+
+
+def bits_by_layer(config):
+    model = convert_to_quantized_model(tiny_model("llama"), config)
+    weights = {name.removesuffix(".weight"): weight for name, weight in model.named_parameters()}
+    return {name: weight.matrices[0].scheme.bits for name, weight in weights.items() if hasattr(weight, "matrices")}
+
+
+@pytest.mark.parametrize("white_list", ["*", [".*mlp", r"model\.layers\.1\.self_attn"]], ids=["all", "some"])
+def test_each_layer_gets_the_bits_that_their_own_mapping_gives_it(white_list):
+    config = theirs.RTNConfig(white_list=white_list)
+    config.set_local(".*down_proj", theirs.RTNConfig(bits=8)).set_local(".*1.mlp", theirs.RTNConfig(dtype="fp32"))
+    ours = bits_by_layer(config)
+    mapping = config.to_config_mapping(model_info=config.get_model_info(tiny_model("llama")))
+    assert ours == {name: local.bits for (name, _), local in mapping.items() if local.dtype != "fp32"}
+    assert set(ours.values()) == {4, 8}
+    assert bits_by_layer(config) == ours  # Their mapping has added the names of heads to the config.
+
+
+def test_a_local_config_that_matches_no_layer_is_an_error():
+    with pytest.raises(ValueError, match=r"down_proj.*no such layer"):
+        bits_by_layer(theirs.RTNConfig().set_local("down_proj", theirs.RTNConfig(bits=8)))
+
+
+@pytest.mark.parametrize("method", ["GPTQ", "AWQ", "TEQ", "HQQ"])
+def test_their_config_runs_its_method(method, tmp_path):
+    text = None if method == "HQQ" else token_ids(4).tolist()
+    INCQuantizer(tiny_model("llama")).quantize(getattr(theirs, f"{method}Config")(), tmp_path, text)
+    layers = INCModelForCausalLM.from_pretrained(tmp_path).quantization_report.layers
+    assert {layer.method for layer in layers if layer.method} == {method.lower()}

@@ -18,6 +18,7 @@ from .configuration.neural_compressor import is_neural_compressors, translate
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.convert import quantize_model
 from .conversion.errors import check_device
+from .conversion.methods import CHECKS
 from .conversion.stored import ON_DISK, read_on_demand
 from .nn.layers import memory_footprint
 from .runtime.attach import attach
@@ -107,10 +108,12 @@ def quantize_in_place(model: Any, config: Any, tokenizer: Any = None, dtype: tor
 def check_config(config: Any) -> INCWeightQuantizationConfig:
     """The config to use: `config` itself, or its translation."""
     if is_neural_compressors(config):
-        return translate(config)
+        config = translate(config)
     if not isinstance(config, INCWeightQuantizationConfig):
         name = f"{type(config).__module__}.{type(config).__name__}"
         raise TypeError(f"{name} is not supported: use INCWeightQuantizationConfig or another config of {__package__}.")
+    if check_method := CHECKS.get(config.recipe().method):
+        check_method()
     return config
 
 
@@ -164,10 +167,9 @@ def register() -> None:
     def from_config(quantization_config: Any, **kwargs: Any) -> Any:
         if isinstance(quantization_config, dict):
             quantization_config = from_dict(quantization_config)
-        if is_neural_compressors(quantization_config):
-            quantization_config = check_config(quantization_config)
-        ours = isinstance(quantization_config, INCWeightQuantizationConfig)
-        return (INCHfQuantizer if ours else stock_from_config)(quantization_config, **kwargs)
+        if isinstance(quantization_config, INCWeightQuantizationConfig) or is_neural_compressors(quantization_config):
+            return INCHfQuantizer(check_config(quantization_config), **kwargs)
+        return stock_from_config(quantization_config, **kwargs)
 
     AutoQuantizationConfig.from_dict = staticmethod(from_dict)
     AutoHfQuantizer.from_config = staticmethod(from_config)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..algorithms.autoround import AutoRoundOptions
 from ..algorithms.gptq import GptqOptions
 from ..algorithms.hqq import HqqOptions
-from .recipe import AutoRoundOptions, AwqOptions, Method, MethodOptions, TeqOptions
+from .recipe import AwqOptions, Method, MethodOptions, TeqOptions
 from .values import read_count, read_flag, read_rate, read_share
 
 

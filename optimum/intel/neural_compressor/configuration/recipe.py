@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..algorithms.autoround import AutoRoundOptions
 from ..algorithms.gptq import GptqOptions
 from ..algorithms.hqq import HqqOptions
 from ..weight import Rounding, Scheme
@@ -47,14 +48,6 @@ class AwqOptions:
 class TeqOptions:
     steps: int = 100
     learning_rate: float = 0.01
-
-
-@dataclass(frozen=True)
-class AutoRoundOptions:
-    steps: int = 200
-    learning_rate: float | None = None  # Of the roundings. None: 1 / steps.
-    range_learning_rate: float | None = None  # Of the groups' ranges. None: as the roundings'.
-    batches_a_step: int = 1
 
 
 MethodOptions = GptqOptions | AwqOptions | TeqOptions | HqqOptions | AutoRoundOptions

@@ -9,6 +9,7 @@ from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import Method, Recipe
 from ...weight import QuantizedWeight, Scheme
 from ..block import Block, Solutions
+from .autoround import autoround, check_autoround
 from .gptq import gptq_block
 from .scaling import awq, teq
 
@@ -17,6 +18,7 @@ BLOCK_METHODS: dict[Method, Callable[[Block, Recipe], Solutions]] = {
     Method.GPTQ: gptq_block,
     Method.AWQ: awq,
     Method.TEQ: teq,
+    Method.AUTOROUND: autoround,
 }
 # Those that see one weight.
 WEIGHT_METHODS: dict[Method, Callable[[torch.Tensor, Scheme, Recipe], QuantizedWeight]] = {
@@ -25,4 +27,4 @@ WEIGHT_METHODS: dict[Method, Callable[[torch.Tensor, Scheme, Recipe], QuantizedW
 }
 FOLDING_METHODS = (Method.AWQ, Method.TEQ, Method.BEST)
 # Each raises if its method can't run, before long work.
-CHECKS: dict[Method, Callable[[], object]] = {}
+CHECKS: dict[Method, Callable[[], object]] = {Method.AUTOROUND: check_autoround}

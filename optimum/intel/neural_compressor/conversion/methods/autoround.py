@@ -1,0 +1,135 @@
+"""AutoRound: a block's roundings are tuned until its outputs are close to those of the float block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+from ...algorithms.autoround import AutoRoundOptions, Descent, TunableRounding, import_auto_round
+from ...algorithms.rtn import round_to_nearest
+from ...configuration.recipe import Recipe
+from ...kernels.matrix import Matrix
+from ...weight import QuantizedWeight
+from ..block import Block, Solutions
+from ..errors import naming
+from ..replay import Call
+from ..sites import Site
+
+Values = Callable[[], torch.Tensor]
+
+
+def check_autoround() -> None:
+    import_auto_round()
+    if torch.is_inference_mode_enabled():
+        raise ValueError("The method autoround needs gradients: call it outside torch.inference_mode().")
+
+
+def autoround(block: Block, recipe: Recipe) -> Solutions:
+    targets = _Targets(block)
+    nearest: dict[Site, list[QuantizedWeight]] = {}
+    roundings: dict[Site, list[TunableRounding]] = {}
+    for site, scheme in block.schemes.items():
+        with naming(site):
+            nearest[site] = [round_to_nearest(one, scheme, recipe.scale_dtype, recipe.search) for one in site.floats()]
+        roundings[site] = [TunableRounding(one, scheme, recipe.scale_dtype) for one in site.floats()]
+    solved: dict[Site, list[QuantizedWeight | None]] = {site: [None] * len(nearest[site]) for site in nearest}
+
+    untuned_error = _error(block, targets, nearest)
+    reached = _tune(block, recipe, targets, roundings, untuned_error) if untuned_error > 0 else set()
+    tuned = {site: [one.result() if one in reached else None for one in roundings[site]] for site in roundings}
+    whole = {site: [one or plain for one, plain in zip(tuned[site], nearest[site], strict=True)] for site in tuned}
+    if _error(block, targets, whole) < untuned_error:
+        solved = tuned
+    elif block.team.total(len(block.calls)):
+        block.reasons |= dict.fromkeys(solved, "tuning did not lower the error of its block")
+    yield from solved.items()
+
+
+class _Targets:
+    """The float block's outputs. They are as large as its inputs, so where those are on disk, none is kept."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.kept = [None if call.spill else _output(call) for call in block.calls]
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        kept = self.kept[index]
+        return _output(self.block.calls[index]) if kept is None else kept
+
+
+def _error(block: Block, targets: _Targets, weights: dict[Site, list[QuantizedWeight]]) -> float:
+    """The mean squared error of a batch, over all ranks."""
+    values = {site: [weight.dequantize for weight in weights[site]] for site in weights}
+    total = sum(float(_loss(block, targets[index], index, values)) for index in range(len(block.calls)))
+    return block.team.total(total) / max(1, block.team.total(len(block.calls)))
+
+
+def _tune(
+    block: Block, recipe: Recipe, targets: _Targets, roundings: dict[Site, list[TunableRounding]], usual_error: float
+) -> set[TunableRounding]:
+    """Returns those that some token reached. Each rank adds the gradients of its own batches to every step."""
+    options = recipe.options
+    assert recipe.calibration and isinstance(options, AutoRoundOptions)
+    flat = [rounding for site in roundings for rounding in roundings[site]]
+    values = {site: [rounding.values for rounding in roundings[site]] for site in roundings}
+    descent = Descent(flat, options)
+    reached: set[TunableRounding] = set()
+    order = _shuffled_for_ever(len(block.calls), recipe.calibration.seed)
+    for _ in range(options.steps):
+        for _, index in zip(range(options.batches_a_step), order, strict=False):
+            target = targets[index]
+            with torch.enable_grad():
+                # Near 1, so that the gradients of 16-bit scales neither vanish nor overflow.
+                loss = _loss(block, target, index, values) / usual_error
+            if loss.requires_grad:
+                loss.backward(inputs=descent.parameters)
+        for parameter in descent.parameters:
+            parameter.grad = block.team.sum_(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+        reached.update(one for one in flat if one not in reached and one.nudges.grad.any())  # type: ignore[union-attr]
+        descent.step()
+    return reached
+
+
+def _shuffled_for_ever(count: int, seed: int) -> Iterator[int]:
+    generator = torch.Generator().manual_seed(seed)
+    while count:
+        yield from torch.randperm(count, generator=generator).tolist()
+
+
+def _loss(block: Block, target: torch.Tensor, index: int, values: dict[Site, list[Values]]) -> torch.Tensor:
+    with _computing_with(values):
+        return F.mse_loss(_output(block.calls[index]), target)
+
+
+def _output(call: Call) -> torch.Tensor:
+    """The hidden states, which a block returns first."""
+    return next(leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor))
+
+
+@contextmanager
+def _computing_with(values: dict[Site, list[Values]]) -> Iterator[None]:
+    for site in values:
+        site.hold([_ComputedMatrix(one, site.outputs, site.inputs) for one in values[site]], torch.float32)
+    try:
+        yield
+    finally:
+        for site in values:
+            site.hold(site.watched, torch.float32)
+
+
+class _ComputedMatrix(Matrix):
+    """Its values are made at each use, so an expert that gets no token costs nothing."""
+
+    def __init__(self, values: Values, outputs: int, inputs: int) -> None:
+        self.values, self.outputs, self.inputs = values, outputs, inputs
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return F.linear(x, self.values(), bias)
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.values()[ids]
+
+    def dequantize(self) -> torch.Tensor:
+        return self.values()
