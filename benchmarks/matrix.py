@@ -1,6 +1,6 @@
 """One large matrix on our kernels, beside the memory bandwidth and float32.
 
-python -m benchmarks.matrix
+python -m benchmarks.matrix --bits 4 5 6
 """
 
 import argparse
@@ -13,10 +13,10 @@ import torch
 from benchmarks.bandwidth import read_bandwidth
 from optimum.intel.neural_compressor.kernels import library
 from optimum.intel.neural_compressor.kernels.backends import pack
-from optimum.intel.neural_compressor.weight import QuantizedWeight, Scheme, word_count
+from optimum.intel.neural_compressor.weight import BITS, QuantizedWeight, Scheme, word_count
 
 INPUTS, OUTPUTS = 4096, 16384
-# The products go through this many bytes of different weights in turn, so that none is in a cache.
+# The products of each width go through this many bytes of different weights in turn, so that none is in a cache.
 TOTAL_BYTES = 600 << 20
 
 
@@ -35,30 +35,36 @@ def seconds_each(products: list[Callable[[torch.Tensor], torch.Tensor]], x: torc
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--bits", type=int, nargs="+", choices=BITS, default=[4])
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 256])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    scheme = Scheme(options.bits, options.group_size, symmetric=False)
-    weight = random_weight(scheme)
-    matrices = [pack(weight) for _ in range(TOTAL_BYTES // weight.words.nbytes)]
+    matrices = {}
+    for bits in options.bits:
+        weight = random_weight(Scheme(bits, options.group_size, symmetric=False))
+        matrices[bits] = [pack(weight) for _ in range(TOTAL_BYTES // weight.words.nbytes)]
     floats = [partial(torch.nn.functional.linear, weight=weight.dequantize())]
 
-    bandwidth, ours, theirs = 0.0, dict.fromkeys(options.rows, torch.inf), dict.fromkeys(options.rows, torch.inf)
+    bandwidth, theirs = 0.0, dict.fromkeys(options.rows, torch.inf)
+    ours = {(rows, bits): torch.inf for rows in options.rows for bits in matrices}
     for _ in range(options.rounds):
         bandwidth = max(bandwidth, read_bandwidth(rounds=1))
         for rows in options.rows:
             x = torch.randn(rows, INPUTS)
-            ours[rows] = min(ours[rows], seconds_each([matrix.linear for matrix in matrices[: 600 // rows + 1]], x))
+            for bits, copies in matrices.items():
+                products = [matrix.linear for matrix in copies[: 600 // rows + 1]]
+                ours[rows, bits] = min(ours[rows, bits], seconds_each(products, x))  # type: ignore[arg-type]
             theirs[rows] = min(theirs[rows], seconds_each(floats, x))  # type: ignore[arg-type]
 
-    print(f"{OUTPUTS} x {INPUTS}, {scheme}; {library.load().isa}, {torch.get_num_threads()} threads.")
-    print(f"Memory reads at {bandwidth / 1e9:.1f} GB/s.\n")
-    print("| Rows | Share of the bandwidth | Billion operations a second | Against float32 |\n|---|---|---|---|")
-    for rows, seconds in ours.items():
-        share, rate = matrices[0].nbytes / seconds / bandwidth, 2 * rows * INPUTS * OUTPUTS / seconds
-        print(f"| {rows} | {share:.0%} | {rate / 1e9:.0f} | {theirs[rows] / seconds:.1f} x |")
+    print(f"{OUTPUTS} x {INPUTS}, group size {options.group_size}, asymmetric.")
+    print(f"{library.load().isa}, {torch.get_num_threads()} threads. Memory reads at {bandwidth / 1e9:.1f} GB/s.\n")
+    print("| Rows | Bits | GB/s | Share of the bandwidth | Billion operations a second | Against float32 |")
+    print("|---|---|---|---|---|---|")
+    for (rows, bits), seconds in ours.items():
+        read, rate = matrices[bits][0].nbytes / seconds, 2 * rows * INPUTS * OUTPUTS / seconds
+        figures = f"{read / 1e9:.1f} | {read / bandwidth:.0%} | {rate / 1e9:.0f} | {theirs[rows] / seconds:.1f} x"
+        print(f"| {rows} | {bits} | {figures} |")
 
 
 if __name__ == "__main__":

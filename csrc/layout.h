@@ -15,6 +15,9 @@
 //   5 bits:  00000555 11111556 22222666 33333677 44444777
 //   6 bits:  00000066 11111166 22222266 33333377 44444477 55555577
 //
+// A pieced code is the xor of its lines, each shifted to put its piece in place, under one mask. That brings in bits of
+// whole codes too, so the pieces are stored xored with those.
+//
 // One vector load therefore holds four inputs for each of its outputs, which is what the byte
 // dot-product instructions want, and no sum ever crosses lanes.
 //
@@ -41,14 +44,17 @@ namespace inc {
 constexpr int kPanel = 32;
 constexpr int kLine = 4 * kPanel;
 constexpr int kSpan = 32, kQuads = kSpan / 4;
-constexpr int kPrefetchBytes = 512;  // In each stream.
+constexpr int kPrefetchBytes = 512;
 constexpr int kTileRows = 6;
 constexpr int kMaxBlock = 64;
 
 INC_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// A span takes the same number of lines from each.
+// A span takes the same number of lines from each stream.
 constexpr int streams_of(int bits) { return bits == 8 ? 4 : bits; }
+
+// How far ahead each is read. With more than four, the whole distance would be more than a core keeps under way.
+constexpr int prefetch_bytes(int bits) { return streams_of(bits) > 4 ? kPrefetchBytes / 2 : kPrefetchBytes; }
 
 // Calls body(std::integral_constant) with `bits`. Mirrored by BITS of weight.py.
 template <class Body>
@@ -61,7 +67,7 @@ INC_INLINE void with_bits(int64_t bits, const Body& body) {
   body(std::integral_constant<int, 8>{});
 }
 
-// Some bits of a quad's four codes: `word >> shift & mask`, of one line of its span.
+// The bits `mask` of a quad's four codes lie in one line of its span, `shift` places higher.
 struct Piece {
   int line, shift;
   uint32_t mask;
@@ -72,15 +78,17 @@ struct Quad {
   Piece pieces[3];
 };
 
+// Bits `low` to `high` of every byte.
+constexpr uint32_t byte_mask(int low, int high) { return 0x01010101u * ((1 << high) - (1 << low)); }
+
 constexpr Quad quad_of(int bits, int quad) {
-  const auto mask = [](int low, int high) { return 0x01010101u * ((1 << high) - (1 << low)); };
   const int whole = 8 / bits, spare = 8 % bits;
-  if (quad < whole * bits) return {1, {{quad / whole, quad % whole * bits, mask(0, bits)}}};
+  if (quad < whole * bits) return {1, {{quad / whole, quad % whole * bits, byte_mask(0, bits)}}};
   Quad result = {};
   for (int low = 0; low < bits;) {
     const int place = (quad - whole * bits) * bits + low, from = 8 - spare + place % spare;
     const int high = std::min(bits, low + 8 - from);
-    result.pieces[result.count++] = {place / spare, from - low, mask(low, high)};
+    result.pieces[result.count++] = {place / spare, from - low, byte_mask(low, high)};
     low = high;
   }
   return result;
@@ -96,9 +104,9 @@ INC_INLINE uint32_t read_quad(int index, const Word& word) {
   const Quad& quad = kQuadsOf<kBits>[index];
   uint32_t codes = 0;
   INC_UNROLL for (int piece = 0; piece < quad.count; ++piece) {
-    codes |= word(quad.pieces[piece].line) >> quad.pieces[piece].shift & quad.pieces[piece].mask;
+    codes ^= word(quad.pieces[piece].line) >> quad.pieces[piece].shift;
   }
-  return codes;
+  return codes & byte_mask(0, kBits);
 }
 
 // Mirrored by kernels/library.py.

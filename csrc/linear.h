@@ -82,7 +82,7 @@ Activations stage_rows(const Kernels& kernels, Member& member, const Activations
 // Starts the first reads of this member's part of a weight, which then overlap with what comes before the product.
 inline void prefetch_start(const Weight& weight, const Member& member) {
   const Panel panel(weight, weight.panels() * member.index / member.count);
-  for (int offset = 0; offset < kPrefetchBytes; offset += 64) {
+  for (int offset = 0; offset < prefetch_bytes(weight.bits); offset += 64) {
     for (int stream = 0; stream < weight.streams(); ++stream) {
       __builtin_prefetch(panel.lines + stream * panel.stream_bytes + offset);
     }

@@ -43,8 +43,9 @@ void reorder_span(uint32_t (*words)[kPanel]) {
         const int word = index * 4 * kBits / 32, shift = index * 4 * kBits % 32;
         const bool crosses = shift + 4 * kBits > 32;
         if (kPack) {
+          const uint32_t stream = words[word][lane] >> shift | (crosses ? words[word + 1][lane] << (32 - shift) : 0);
           const uint32_t codes =
-              spread<kBits>(words[word][lane] >> shift | (crosses ? words[word + 1][lane] << (32 - shift) : 0));
+              spread<kBits>(stream) ^ read_quad<kBits>(index, [&](int line) { return result[line]; });
           const Quad& quad = kQuadsOf<kBits>[index];
           INC_UNROLL for (int piece = 0; piece < quad.count; ++piece) {
             result[quad.pieces[piece].line] |= (codes & quad.pieces[piece].mask) << quad.pieces[piece].shift;

@@ -27,12 +27,12 @@ void narrow(const float* from, int64_t count, FloatType type, void* to) {
 template <int kBits>
 INC_INLINE Ints load_quad(const Panel& panel, uint64_t span, int index, int offset) {
   const Quad& quad = kQuadsOf<kBits>[index];
-  Ints codes = {};
+  Words codes = {};
   INC_UNROLL for (int number = 0; number < quad.count; ++number) {
     const Piece& piece = quad.pieces[number];
-    codes |= load<Ints>(panel.line<kBits>(span, piece.line) + offset) >> piece.shift & int32_t(piece.mask);
+    codes ^= load<Words>(panel.line<kBits>(span, piece.line) + offset) >> piece.shift;
   }
-  return codes;
+  return (Ints)(codes & byte_mask(0, kBits));
 }
 
 template <int kBits>

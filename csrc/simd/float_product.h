@@ -74,18 +74,19 @@ void dequantize_stretch(const Panel panel, int64_t group, int64_t first, int64_t
     enter_group();
     for (int64_t start = 0, left = group - first % group; start < count; start += kSpan) {
       const int64_t span = (first + start) / kSpan;
-      Ints quads[kQuads];
       INC_UNROLL for (int line = 0; line < kBits; ++line) {
-        __builtin_prefetch(panel.line<kBits>(span, line) + vector * kVectorBytes + kPrefetchBytes);
+        __builtin_prefetch(panel.line<kBits>(span, line) + vector * kVectorBytes + prefetch_bytes(kBits));
       }
       INC_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        quads[quad] = load_quad<kBits>(panel, span, quad, vector * kVectorBytes);
-      }
-      for (int64_t step = 0; step < std::min<int64_t>(kSpan, count - start); step += 8, left -= 8) {
-        if (left == 0) left = group, header += panel.header_bytes, enter_group();
-        INC_UNROLL for (int input = 0; input < 8; ++input) {
-          const Ints codes = quads[step / 4 + input / 4] >> input % 4 * 8 & 255;
-          store(values + (start + step + input) * kPanel + vector * kLanes, to_floats(codes) * scales + offsets);
+        if (quad % 2 == 0) {
+          if (start + quad * 4 == count) break;
+          if (__builtin_expect(left == 0, 0)) left = group, header += panel.header_bytes, enter_group();
+          left -= 8;
+        }
+        const Words bytes = (Words)load_quad<kBits>(panel, span, quad, vector * kVectorBytes);
+        INC_UNROLL for (int input = 0; input < 4; ++input) {
+          const Floats codes = to_floats((Ints)(bytes >> input * 8 & 255));
+          store(values + (start + quad * 4 + input) * kPanel + vector * kLanes, codes * scales + offsets);
         }
       }
     }

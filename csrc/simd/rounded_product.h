@@ -190,7 +190,7 @@ struct RoundedProduct {
           const int offset = (first + vector) * kVectorBytes;
           const Piece& piece = kQuadsOf<kBits>[quad].pieces[0];
           if (offset % 64 == 0 && plane == 0 && piece.shift == 0) {  // Once for each cache line.
-            __builtin_prefetch(rest.line<kBits>(0, piece.line) + offset + kPrefetchBytes);
+            __builtin_prefetch(rest.line<kBits>(0, piece.line) + offset + prefetch_bytes(kBits));
           }
           return unpack(rest, 0, quad, first + vector, plane);
         };

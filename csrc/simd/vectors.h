@@ -3,6 +3,7 @@
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kPanelVectors = kPanel / kLanes;

@@ -1,12 +1,13 @@
 // The few AVX-512 and VNNI instructions that the kernels name, written out lane by lane, so that their code is tested
-// on a CPU with AVX2 only. The compiler itself splits the other 512-bit arithmetic.
+// on a CPU with AVX2 only. The compiler itself splits the other 512-bit arithmetic. Inlined, these would take
+// long to compile.
 #include <immintrin.h>
 
 #include <cstdint>
 #include <cstring>
 
 template <class Vector>
-static inline Vector emulated_dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) {
+static __attribute__((noinline)) Vector emulated_dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) {
   int32_t lanes[sizeof(Vector) / 4];
   uint8_t left[sizeof(Vector)];
   int8_t right[sizeof(Vector)];
@@ -19,7 +20,7 @@ static inline Vector emulated_dpbusd(Vector sums, Vector unsigned_bytes, Vector 
 }
 
 template <class To, class From, class Lane, class Convert>
-static inline To emulated_lanes(const From& from, Convert convert) {
+static __attribute__((noinline)) To emulated_lanes(const From& from, Convert convert) {
   Lane lanes[16];
   decltype(convert(lanes[0])) converted[16];
   static_assert(sizeof lanes == sizeof(From) && sizeof converted == sizeof(To));

@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import mmap
 import multiprocessing
 import random
@@ -41,7 +42,7 @@ def random_case(seed):
     inputs = (
         choose.choice([1, 7, 67, 576, 1100]) if group == -1 else group * choose.choice([1, 2, 3, 9, 1 + 1200 // group])
     )
-    scheme = Scheme(choose.choice(BITS), group, choose.random() < 0.5)
+    scheme = Scheme(BITS[seed % len(BITS)], group, choose.random() < 0.5)
     weight = random_weight(scheme, choose.choice([1, 2, 31, 32, 33, 100]), inputs, choose.choice(FLOAT_TYPES), seed)
     rows = choose.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 40, *[270] * (inputs < 600)])
     torch.manual_seed(seed)
@@ -60,7 +61,7 @@ def rounded(x, group):
 
 @pytest.mark.parametrize("rounding", [True, False])
 def test_products_of_any_shape_equal_those_of_the_dequantized_weight(isa, rounding):
-    for seed in range(150):
+    for seed in range(270):
         weight, x, bias = random_case(seed)
         left = rounded(x, weight.scheme.group_size) if rounding else x
         expected = left.double() @ weight.dequantize().double().T + bias
@@ -79,7 +80,7 @@ def test_rounding_twice_is_nearly_as_exact_as_not_rounding(isa):
 
 @pytest.mark.parametrize("backend", [NativeMatrix, PortableMatrix])
 def test_packing_loses_nothing(backend):
-    for seed in range(100):
+    for seed in range(240):
         weight, _, _ = random_case(seed)
         matrix = backend(weight, True, True)
         back = matrix.unpack()
@@ -90,17 +91,25 @@ def test_packing_loses_nothing(backend):
 
 
 @pytest.mark.parametrize("bits", BITS)
-@pytest.mark.parametrize("rows", [1, 7])
-def test_full_range_values_do_not_saturate(isa, bits, rows):
-    top = 2**bits - 1
-    codes = torch.tensor([[top], [0], [top], [0]]).expand(4, 256)
-    zeros = torch.tensor([[0], [top], [top], [0]])
-    matrix = NativeMatrix(
-        QuantizedWeight.from_codes(Scheme(bits, -1, False), codes, torch.ones(4, 1), zeros), True, False
-    )
-    for sign in (1, -1):
-        expected = sign * 127.0 * 256 * torch.tensor([top, -top, 0, 0]).expand(rows, 4)
-        assert torch.equal(matrix.linear(torch.full((rows, 256), sign * 127.0)), expected)
+def test_full_range_values_do_not_saturate(isa, bits):
+    generator, top = torch.Generator().manual_seed(bits), 2**bits - 1
+
+    def coins(rows):
+        """Rows of 256 zeros and ones: all of each, and then random runs of every length."""
+        runs = [
+            torch.randint(2, (rows, 256 // n), generator=generator).repeat_interleave(n, 1) for n in (2, 16, 32, 64)
+        ]
+        return torch.cat([torch.zeros(1, 256), torch.ones(1, 256), *runs])
+
+    codes, x = top * coins(8), 254 * coins(3) - 127
+    for group, scale_dtype in itertools.product((8, 16, 32, 64, -1), (torch.float16, torch.float32)):
+        scheme = Scheme(bits, group, False)
+        shape = (len(codes), scheme.groups(256))
+        zeros = top * torch.randint(2, shape, generator=generator)
+        weight = QuantizedWeight.from_codes(scheme, codes, torch.ones(shape, dtype=scale_dtype), zeros)
+        matrix = NativeMatrix(weight, True, False)
+        for rows in (1, 2, 3, 4, len(x)):
+            assert torch.equal(torch.cat([matrix.linear(part) for part in x.split(rows)]), x @ weight.dequantize().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -110,9 +119,10 @@ def test_16_bit_types_are_converted_only_at_the_edges(isa, dtype):
     assert torch.equal(matrix.linear(x), matrix.linear(x.float()).to(dtype))
 
 
-def test_a_row_gives_the_same_result_in_any_batch_and_on_any_number_of_threads(isa):
-    matrix = NativeMatrix(random_weight(Scheme(4, 64, False), 200, 704), True, False)
-    x = torch.randn(13, 704)
+@pytest.mark.parametrize("bits", BITS)
+def test_a_row_gives_the_same_result_in_any_batch_and_on_any_number_of_threads(isa, bits):
+    matrix = NativeMatrix(random_weight(Scheme(bits, 64, False), 200, 704), True, False)
+    x = torch.randn(13, 704, generator=torch.Generator().manual_seed(0)) / 2 ** (bits - 4)
     alone = torch.cat([matrix.linear(row[None]) for row in x])
     for threads in (1, 2, 3, 5):
         with using_threads(threads):
@@ -158,9 +168,9 @@ def test_kernels_stay_inside_their_buffers(isa, monkeypatch):
         return against_guard_page(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     monkeypatch.setattr(memory, "allocate", against_guard_page)
-    for seed in range(40):
+    for seed in range(120):
         weight, x, bias = random_case(seed)
-        matrix = NativeMatrix(weight, seed % 2 == 0, False)
+        matrix = NativeMatrix(weight, seed // len(BITS) % 2 == 0, False)
         assert torch.equal(matrix.linear(guarded(x), guarded(bias)), matrix.linear(x, bias))
 
 
@@ -189,9 +199,10 @@ def test_the_op_has_gradients_and_compiles_without_a_break():
     assert torch.equal(torch.compile(matrix.linear, backend="aot_eager", fullgraph=True)(x), matrix.linear(x))
 
 
-def test_packed_weights_take_what_their_bits_predict():
-    matrix = NativeMatrix(random_weight(Scheme(4, 64, False), 1024, 1024), True, False)
-    assert 1 <= matrix.nbytes / (1024 * 16 * (32 + 2 + 1)) < 1.005
+@pytest.mark.parametrize("bits", BITS)
+def test_packed_weights_take_what_their_bits_predict(bits):
+    matrix = NativeMatrix(random_weight(Scheme(bits, 64, False), 1024, 1024), True, False)
+    assert 1 <= matrix.nbytes / (1024 * 16 * (8 * bits + 2 + 1)) < 1.005
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -230,6 +241,7 @@ def test_without_the_library_pytorchs_ops_run_and_say_so_once(monkeypatch, tmp_p
         (Scheme(4, 64, False), AtenMatrix),
         (Scheme(4, 32, True), AtenMatrix),
         (Scheme(8, -1, True), PortableMatrix),
+        (Scheme(5, 32, False), PortableMatrix),
     ]:
         weight = random_weight(scheme, 48, 128)
         matrix = pack(weight)

@@ -68,8 +68,10 @@ def word_count(values: int, bits: int) -> int:
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """uint8 [rows, n] to int32 [rows, words]: each row one little-endian bit stream, with a tail of zeros."""
     rows, count = codes.shape
-    if bits == 8:
-        return (F.pad(codes, (0, -count % 4)) if count % 4 else codes).reshape(-1).view(torch.int32).view(rows, -1)
+    if bits in (4, 8):  # The usual widths have a shorter way.
+        codes = F.pad(codes, (0, tail)) if (tail := -count % (32 // bits)) else codes
+        stream = codes[:, 0::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+        return stream.reshape(-1).view(torch.int32).view(rows, -1)
     words = codes.new_empty((rows, word_count(count, bits)), dtype=torch.int32)
     for part in _row_slices(rows, count):
         lanes = _padded(codes[part], count + -count % 32).view(torch.int64)
@@ -82,9 +84,9 @@ def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack_bits(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     """The inverse of `pack_bits`, for rows of `count` values."""
-    stream = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), words.shape[1] * 4)
-    if bits == 8:
-        return stream[:, :count]
+    stream = words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * 4)
+    if bits in (4, 8):
+        return (torch.stack((stream & 15, stream >> 4), dim=-1).flatten(1) if bits == 4 else stream)[:, :count]
     codes = stream.new_empty((len(words), count))
     for part in _row_slices(len(words), count):
         eights = _padded(stream[part], math.ceil(count / 32) * 4 * bits).unflatten(1, (-1, bits))
