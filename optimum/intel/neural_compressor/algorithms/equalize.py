@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..weight import Scheme
+from .gptq import by_activity, factor
 from .grid import find_grid
 
 SAMPLED_ROWS = 256
@@ -56,6 +57,22 @@ def search_scales(problem: Problem) -> torch.Tensor:
     problem = problem.sampled()
     magnitudes = problem.pooled(problem.hessian.diagonal()).sqrt()
     return min((bounded(magnitudes ** (step / AWQ_STEPS)) for step in range(AWQ_STEPS)), key=problem.error)
+
+
+def balance_scales(problem: Problem, pulls: list[torch.Tensor], damping: float) -> torch.Tensor:
+    """For GPTQ. `pulls` say how much each output of each weight matters.
+
+    A group's step grows with sum(scale² column²), and its error costs step² sum(cost / scale²), where an input's cost
+    is what is left once later inputs have cancelled all that they can. The product is least at these scales.
+    """
+    hessian = problem.hessian / problem.hessian.diagonal().mean().clamp(min=torch.finfo(torch.float32).tiny)
+    order = by_activity(hessian)
+    costs = factor(hessian, order, damping)[1][order.argsort()]
+    columns = sum(
+        pull @ weight.float().square() / scheme.max_code**2
+        for (weight, scheme), pull in zip(problem.weights, pulls, strict=True)
+    )
+    return bounded((problem.pooled(costs) / problem.pooled(torch.as_tensor(columns))) ** 0.25)
 
 
 def train_scales(problem: Problem, steps: int, learning_rate: float) -> torch.Tensor:

@@ -7,15 +7,21 @@ That table is kept as the product of a vector over outputs and one over inputs.
 import torch
 
 from ..weight import Rounding, Scheme
+from .gptq import by_activity, factor
 from .grid import row_slices
-from .hessian import capped
+from .hessian import Hessian, capped
 
 # The kernels round activations in blocks of at most this many inputs.
 ACTIVATION_BLOCKS = (32, 64)
+# How far inputs can cancel each other's errors is measured on this many. Few tokens reach an expert, so it gets a guess.
+SAMPLED_INPUTS, UNMEASURED_GAIN = 512, 2.0
+DAMPING = 0.01
 
 
 class Sensitivity:
-    def __init__(self, outputs: int, inputs: int) -> None:
+    def __init__(self, outputs: int, inputs: int, is_calibrated: bool, is_expert: bool) -> None:
+        self.is_calibrated, self.stride = is_calibrated, -(-inputs // SAMPLED_INPUTS)
+        self.hessian = Hessian(-(-inputs // self.stride)) if is_calibrated and not is_expert else None
         self.sums = torch.zeros(2 * (outputs + inputs) + len(ACTIVATION_BLOCKS), dtype=torch.float64)
         *tables, self.activations = self.sums.split([outputs, inputs] * 2 + [len(ACTIVATION_BLOCKS)])
         self.product, self.lookup = tables[:2], tables[2:]
@@ -24,7 +30,10 @@ class Sensitivity:
         """Inputs and gradients, each [tokens, width]."""
         if not len(x):
             return
-        power, pull = capped(x).square(), of_outputs.square()
+        usual = capped(x)
+        if self.hessian:
+            self.hessian.add_as_given(usual[:, :: self.stride].contiguous())
+        power, pull = usual.square(), of_outputs.square()
         self.product[0] += power.sum(1) @ pull
         self.product[1] += pull.sum(1) @ power
         for index, size in enumerate(ACTIVATION_BLOCKS):
@@ -38,10 +47,10 @@ class Sensitivity:
         self.lookup[0].index_add_(0, ids, of_rows.square().sum(1).double())
         self.lookup[1] += of_rows.square().sum(0)
 
-    def costs(self, weight: torch.Tensor, schemes: list[Scheme], rounding: Rounding, gain: float) -> list[float]:
-        """Twice the KL that each scheme adds, summed over the tokens. A product's error is divided by `gain`."""
+    def costs(self, weight: torch.Tensor, schemes: list[Scheme], rounding: Rounding) -> list[float]:
+        """Twice the KL that each scheme adds, summed over the tokens."""
         spans: dict[tuple[int, bool], float] = {}
-        costs = []
+        costs, gain = [], self._gain()
         for scheme in schemes:
             if (key := (scheme.group_size, scheme.symmetric)) not in spans:
                 spans[key] = self._squared_spans(weight, scheme, gain)
@@ -49,6 +58,14 @@ class Sensitivity:
             is_wide = weight.shape[1] // scheme.groups(weight.shape[1]) % ACTIVATION_BLOCKS[1] == 0
             costs.append(cost + (float(self.activations[int(is_wide)]) if rounding == Rounding.ONCE else 0))
         return costs
+
+    def _gain(self) -> float:
+        """By how much calibration will divide a product's error."""
+        if not (self.hessian and self.hessian.lower.any()):
+            return UNMEASURED_GAIN if self.is_calibrated else 1
+        matrix = self.hessian.matrix()
+        _, left = factor(matrix.div_(matrix.diagonal().mean()), by_activity(matrix), DAMPING)
+        return float(matrix.trace() / left.sum())
 
     def _squared_spans(self, weight: torch.Tensor, scheme: Scheme, gain: float) -> float:
         groups = scheme.groups(weight.shape[1])

@@ -10,6 +10,7 @@ from torch import nn
 from ..algorithms.hessian import Hessian
 from ..weight import QuantizedWeight, Scheme
 from .folds import Fold
+from .influence import Influence
 from .replay import Call
 from .sites import Site
 from .team import Team
@@ -40,13 +41,15 @@ class Block:
     team: Team
     shrinkage: float  # How far to distrust the correlations that the text shows.
     folds: list[Fold] = field(default_factory=list)
+    influences: dict[Site, Influence] = field(default_factory=dict)
     # Why a site has no solution, if not because no token reached it.
     reasons: dict[Site, str] = field(default_factory=dict)
 
-    def gather(self, sites: Sequence[Site]) -> list[Inputs]:
-        """Over all ranks, in the order of first use."""
+    def gather(self, sites: Sequence[Site], token_weights: dict[Site, torch.Tensor] | None = None) -> list[Inputs]:
+        """Over all ranks, in the order of first use. `token_weights` are [samples, length]."""
         users = [(site, matrix) for site in sites for matrix in site.watched]
-        own = self._own_hessians([matrix for _, matrix in users])
+        weights = {site.watched[0]: table for site, table in (token_weights or {}).items()}
+        own = self._own_hessians([matrix for _, matrix in users], weights)
         gathered = []
         for indices in dict.fromkeys(indices for keys in self.team.gather(list(own)) for indices in keys):
             hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs)
@@ -68,7 +71,9 @@ class Block:
         for site in sites:
             yield site, [solved.get(matrix) for matrix in site.watched]
 
-    def _own_hessians(self, matrices: list[WatchedMatrix]) -> dict[tuple[int, ...], Hessian]:
+    def _own_hessians(
+        self, matrices: list[WatchedMatrix], weights: dict[WatchedMatrix, torch.Tensor]
+    ) -> dict[tuple[int, ...], Hessian]:
         """By the indices of the matrices that are given the very same tensor."""
         hessians: dict[WatchedMatrix, Hessian] = {}
         last_input, last_hessian = None, None
@@ -79,7 +84,7 @@ class Block:
                 if matrix not in hessians:
                     hessians[matrix] = Hessian(matrix.inputs)
                 last_input, last_hessian = x, hessians[matrix]
-                last_hessian.add(x)
+                last_hessian.add(x, call.batch.select(weights[matrix]) if matrix in weights else None)
             unseen.discard(matrix)
             if not unseen:
                 raise _AllSeen

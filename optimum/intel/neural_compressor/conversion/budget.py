@@ -10,7 +10,7 @@ import torch
 from ..algorithms.allocation import allocate
 from ..algorithms.sensitivity import Sensitivity
 from ..checkpoint.sizes import entry_bytes, weight_bytes
-from ..configuration.recipe import Recipe
+from ..configuration.recipe import Method, Recipe
 from ..weight import BITS, WHOLE_ROW, Rounding, Scheme
 from .errors import naming
 from .gradients import backpropagate
@@ -22,8 +22,6 @@ from .team import Team
 GROUP_SIZES = (32, 64, 128, 192, 256)
 # Costs are sums over very many weights, so little text is enough. Short windows keep the backward pass small.
 WINDOWS, WINDOW_TOKENS, LAYER_WISE_WINDOW_TOKENS = 16, 256, 128
-# How much less error the calibrated methods leave in a layer than rounding to nearest, and in a head.
-LAYER_GAIN, HEAD_GAIN = 2.5, 8.0
 
 
 class Budget:
@@ -94,10 +92,9 @@ class Budget:
         def costs(index: int) -> list[float]:
             total = torch.zeros(len(self.options[index]), dtype=torch.float64)
             for site, schemes in zip(self.units[index], zip(*self.options[index], strict=True), strict=True):
-                gain = 1.0 if not self.recipe.method.calibrates else HEAD_GAIN if site.is_head else LAYER_GAIN
                 rounding = self.recipe.rounding if site.outlying_inputs is None else Rounding.NONE
                 for values, sensitivity in zip(site.floats(), measured[site], strict=True):
-                    total += torch.tensor(sensitivity.costs(values, list(schemes), rounding, gain), dtype=torch.float64)
+                    total += torch.tensor(sensitivity.costs(values, list(schemes), rounding), dtype=torch.float64)
             with naming(self.units[index][0]):
                 if not total.isfinite().all():
                     raise ValueError("its calibration inputs or their gradients hold NaN or infinity")
@@ -109,7 +106,7 @@ class Budget:
     def _measure(self, samples: list[torch.Tensor], team: Team) -> dict[Site, list[Sensitivity]]:
         assert self.recipe.calibration
         sites = [site for unit in self.units for site in unit]
-        measured = {site: [Sensitivity(site.outputs, site.inputs) for _ in site.watched] for site in sites}
+        measured = {site: [self._sensitivity(site) for _ in site.watched] for site in sites}
         pairs = [pair for site in sites for pair in zip(site.watched, measured[site], strict=True)]
         for matrix, sensitivity in pairs:
             matrix.on_gradient, matrix.on_lookup_gradient = sensitivity.add_product, sensitivity.add_lookup
@@ -120,4 +117,12 @@ class Budget:
         for matrix, sensitivity in pairs:
             matrix.on_gradient = matrix.on_lookup_gradient = None
             team.sum_(sensitivity.sums)
+            if sensitivity.hessian:
+                team.sum_(sensitivity.hessian.lower)
         return measured
+
+    def _sensitivity(self, site: Site) -> Sensitivity:
+        method = self.recipe.method
+        # The other methods gain about the same in each layer, but any calibrated head takes GPTQ.
+        is_calibrated = method in (Method.GPTQ, Method.BEST) or (method.calibrates and site.is_head)
+        return Sensitivity(site.outputs, site.inputs, is_calibrated, site.stacked)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.report import LayerRecord, Report
-from ..configuration.recipe import Recipe
+from ..configuration.recipe import Method, Recipe
 from ..nn.layers import run_experts_one_by_one
 from ..version import __version__
 from .budget import Budget
@@ -25,6 +25,7 @@ from .selection import mark_excluded, wanted_scheme
 from .sites import Site, find_sites, values_of
 from .state import Snapshot, cast, float_parameters, give_own_config, replace_parameter, replaced_since, undone_on_error
 from .team import Team, current_team
+from .tuning import predictions
 from .walk import Walk
 
 
@@ -71,7 +72,12 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
             schemes = {site: wanted_scheme(site, recipe).fitted(site.inputs) for site in chosen}
         before = float_parameters(model)
         walk = Walk(model, schemes, recipe, team, journal, Path(scratch) if scratch else None)
+        teacher = None
+        if recipe.method == Method.BEST and samples:
+            teacher = journal.remember("predictions", lambda: predictions(model, samples, team))
         walk.quantize(samples or [])
+        if teacher and samples:
+            walk.tune(samples, teacher)
         changed = replaced_since(before, model)
 
         float_state.restore()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from ..configuration.recipe import Method, Recipe
@@ -34,6 +35,10 @@ def check_float_model(model: Any) -> None:
 
 
 def check_method(model: Any, recipe: Recipe) -> None:
+    needs_gradients = recipe.max_bytes or recipe.method in (Method.TEQ, Method.BEST)
+    if needs_gradients and (torch.is_inference_mode_enabled() or any(p.is_inference() for p in model.parameters())):
+        needs = "max_size" if recipe.max_bytes else f"The method {recipe.method}"
+        raise ValueError(f"{needs} needs gradients: load and quantize the model outside torch.inference_mode().")
     if recipe.method == Method.BEST and (not model.can_generate() or model.config.is_encoder_decoder):
         raise ValueError(f"The method best is for causal language models, not {type(model).__name__}: use gptq.")
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .probe import probe_ids, run
-from .replay import Call, replay
+from .replay import Batch, Call, replay
 from .sites import Site
 from .team import Team
 
@@ -69,7 +69,7 @@ class Fold:
 def find_folds(model: Any, blocks: dict[nn.Module, list[Site]]) -> dict[nn.Module, list[Fold]]:
     """The sites must be float and watched."""
     ids, found = probe_ids(model), {}
-    with closing(replay(model, list(blocks), [ids], Team())) as stops:  # type: ignore[type-var]
+    with closing(replay(model, list(blocks), [Batch(ids)], Team())) as stops:  # type: ignore[type-var]
         for block, calls in stops:
             found[block] = _block_folds(calls[0], blocks[block], model.config.get_text_config()) if calls else []
     # A block may hand on more than its output, such as values that later blocks attend to again.

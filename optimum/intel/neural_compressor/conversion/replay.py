@@ -25,13 +25,24 @@ from .team import Team
 
 
 @dataclass
+class Batch:
+    ids: torch.Tensor  # [samples, tokens]
+    first: int = 0  # Where it starts among all samples.
+
+    def select(self, table: torch.Tensor) -> torch.Tensor:
+        """Its tokens' values from [all samples, length], in one row."""
+        return table[self.first : self.first + len(self.ids), : self.ids.shape[1]].flatten()
+
+
+@dataclass
 class Call:
     """What the model gives a block for one batch."""
 
     block: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    spill: Spill | None = None
+    batch: Batch
+    spill: Spill | None
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For one use. Some blocks add to their input in place, and some models keep a cache even when told not to."""
@@ -63,7 +74,7 @@ def group_by_block(model: nn.Module, sites: Iterable[Site]) -> dict[nn.Module, l
 
 
 def replay(
-    model: nn.Module, blocks: list[nn.Module], batches: list[torch.Tensor], team: Team, spill_folder: Path | None = None
+    model: nn.Module, blocks: list[nn.Module], batches: list[Batch], team: Team, spill_folder: Path | None = None
 ) -> Iterator[tuple[nn.Module, list[Call]]]:
     """Yields each block with this rank's calls of it. Last come those that no batch reaches, with none.
 
@@ -73,20 +84,23 @@ def replay(
 
     def stop(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if block in waiting and getcurrent() is not driver:
-            driver.switch(Call(block, args, kwargs))
+            driver.switch(block, args, kwargs)
+
+    def run_through(batch: Batch) -> None:
+        run(model, batch.ids)
 
     def advance(index: int) -> None:
-        call = calls[index] = passes[index].switch()
-        if call and (spill := spills[index]):
-            spill.keep(leaf for leaf in tree_leaves((call.args, call.kwargs)) if type(leaf) is torch.Tensor)
-            call.spill = spill
+        stopped, spill = passes[index].switch(), spills[index]
+        calls[index] = stopped and Call(stopped[0], stopped[1], stopped[2], batches[index], spill)
+        if stopped and spill:
+            spill.keep(leaf for leaf in tree_leaves(stopped) if type(leaf) is torch.Tensor)
 
     def reached() -> list[int]:
         own = {waiting.index(call.block) for call in calls if call}
         return [index for indices in team.gather(own) for index in indices]
 
     hooks = [block.register_forward_pre_hook(stop, with_kwargs=True, prepend=True) for block in blocks]
-    passes = [greenlet(partial(run, model, batch)) for batch in batches]
+    passes = [greenlet(partial(run_through, batch)) for batch in batches]
     spills = [spill_folder and Spill(spill_folder) for _ in batches]
     calls: list[Call | None] = [None] * len(batches)
     try:

@@ -1,6 +1,6 @@
 """The text to calibrate on."""
 
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..text.written import BATCH_TOKENS, write_windows
 from ..weight import Rounding, Scheme
 from .errors import naming
 from .probe import reads_text
+from .replay import Batch
 from .sites import Site
 from .team import Team
 
@@ -70,6 +71,7 @@ def write_samples(model: Any, tokenizer: Any, recipe: Recipe, sites: list[Site],
     return torch.stack([window for windows in team.gather(own) for window in windows])
 
 
-def batched(samples: list[torch.Tensor], size: int) -> list[torch.Tensor]:
+def batched(samples: list[torch.Tensor], size: int) -> list[Batch]:
     """Only samples of one length share a batch, so there is never any padding."""
-    return [batch for _, same in groupby(samples, len) for batch in torch.stack(list(same)).split(size)]
+    parts = [ids for _, same in groupby(samples, len) for ids in torch.stack(list(same)).split(size)]
+    return [Batch(ids, first) for ids, first in zip(parts, accumulate(map(len, parts), initial=0), strict=False)]

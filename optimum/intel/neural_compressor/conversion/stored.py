@@ -30,6 +30,8 @@ def read_on_demand(model: Any) -> None:
             for name, _ in module.named_parameters(recurse=hook.place_submodules, remove_duplicate=False):
                 readers[f"{prefix}.{name}".removeprefix(".")] = partial(hook.weights_map.__getitem__, name)
     remove_hook_from_module(model, recurse=True)
+    for module in model.modules():  # What the hooks leave behind would hide the `forward` of a quantized layer.
+        vars(module).pop("forward", None)
     vars(model).pop("hf_device_map", None)
     model.tie_weights()
     layers = {id(site.weight) for site in find_sites(model)}

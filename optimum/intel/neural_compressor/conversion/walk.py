@@ -21,7 +21,8 @@ from ..weight import QuantizedWeight, Scheme
 from .block import Block
 from .errors import naming
 from .folds import find_folds
-from .journal import Journal
+from .influence import Influence, measure_influence
+from .journal import Journal, Tensors
 from .methods import BLOCK_METHODS, FOLDING_METHODS, WEIGHT_METHODS
 from .pieces import Finished, Piece, ShelvedMatrix
 from .replay import group_by_block, replay
@@ -30,6 +31,7 @@ from .selection import wanted_scheme
 from .sites import Site
 from .state import float_parameters, replace_parameter, replaced_since
 from .team import Team
+from .tuning import tune
 
 
 class Walk:
@@ -53,6 +55,10 @@ class Walk:
         calibrated = group_by_block(self.model, filter(self._is_calibrated, self.schemes))
         plain = group_by_block(self.model, (site for site in self.schemes if not self._is_calibrated(site)))
         folds = find_folds(self.model, calibrated) if self.recipe.method in FOLDING_METHODS else {}
+        measured = {}
+        if self.recipe.method == Method.BEST and (calibration := self.recipe.calibration):
+            measure = partial(measure_influence, self.model, list(self.schemes), samples, self.team, calibration.seed)
+            measured = self.journal.remember("influence", measure)
         total = sum(site.weight.numel() for site in self.schemes)
         options = {"unit": " weights", "unit_scale": True, "leave": False, "disable": self.team.rank > 0}
         with tqdm(total=total, desc="Quantizing", **options) as self.bar:
@@ -70,11 +76,21 @@ class Walk:
                     sites = shelved[f"block-{index}"] = calibrated[module]
                     schemes = {site: self.schemes[site] for site in sites}
                     block = Block(module, schemes, calls, self.team, shrinkage, folds.get(module, []))
+                    block.influences = {site: each for site in sites if (each := Influence.read(measured, site))}
                     self._finish(f"block-{index}", module, sites, partial(self._with_text, block))
         if self.spill_folder:
             for name, sites in shelved.items():
                 for finished in Piece.read(self.journal.load(name), self._schemes_of(sites)).sites:
                     self._install(finished)
+
+    def tune(self, samples: list[torch.Tensor], teacher: Tensors) -> None:
+        assert self.recipe.calibration
+        sites = [site for site in self.schemes if not site.is_embedding]
+        weights = {site: [matrix.unpack() for matrix in self.matrices[site]] for site in sites}  # type: ignore[attr-defined]
+        rounding, seed = self.recipe.rounding, self.recipe.calibration.seed
+        tuned = weights and tune(self.model, weights, samples, teacher, rounding, self.team, seed)
+        for site, each in (tuned or weights).items():
+            self._hold(site, [site.pack(weight, rounding) for weight in each])
 
     def _is_calibrated(self, site: Site) -> bool:
         # With 8 bits a head gains nothing, and a table has no inputs.

@@ -10,6 +10,7 @@ from ...configuration.recipe import Method, Recipe
 from ...weight import QuantizedWeight, Scheme
 from ..block import Block, Solutions
 from .autoround import autoround, check_autoround
+from .best import best
 from .gptq import gptq_block
 from .scaling import awq, teq
 
@@ -19,6 +20,7 @@ BLOCK_METHODS: dict[Method, Callable[[Block, Recipe], Solutions]] = {
     Method.AWQ: awq,
     Method.TEQ: teq,
     Method.AUTOROUND: autoround,
+    Method.BEST: best,
 }
 # Those that see one weight.
 WEIGHT_METHODS: dict[Method, Callable[[torch.Tensor, Scheme, Recipe], QuantizedWeight]] = {
