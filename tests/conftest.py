@@ -34,8 +34,8 @@ def float_folder(tmp_path_factory):
 def quantized():
     """Makes a tiny model, and quantizes it with the given options."""
 
-    def make(model_type="llama", overrides=None, **options):
-        model = tiny_model(model_type, **overrides or {})
+    def make(model_type="llama", sizes=None, **options):
+        model = tiny_model(model_type, **sizes or {})
         return convert_to_quantized_model(model, INCWeightQuantizationConfig(**options))
 
     return make

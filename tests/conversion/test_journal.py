@@ -1,0 +1,142 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from safetensors import SafetensorError
+
+from optimum.intel.neural_compressor import INCQuantizer, INCWeightQuantizationConfig
+from optimum.intel.neural_compressor.conversion import journal, methods
+from tests.tiny import tiny_model, token_ids
+
+TEXT = {"dataset": token_ids(4, 16).tolist(), "seq_len": 16}
+
+
+def quantize(output, model=None, **options):
+    config = INCWeightQuantizationConfig(**{"quant_method": "gptq"} | TEXT | options)
+    INCQuantizer.from_pretrained(model or tiny_model("llama")).quantize(config, output)
+    return (output / "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """The blocks that were worked on. Work stops in front of the second, once."""
+    seen = []
+
+    def counted(method):
+        def run(block, recipe):
+            seen.append(block.module.self_attn.layer_idx)
+            if len(seen) == 2:
+                raise KeyboardInterrupt
+            return method(block, recipe)
+
+        return run
+
+    for name, method in list(methods.BLOCK_METHODS.items()):
+        monkeypatch.setitem(methods.BLOCK_METHODS, name, counted(method))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quant_method": "awq", "use_layer_wise": True},
+        {"quant_method": "best"},
+        {"max_size": "90kB", "dataset": None, "num_samples": 2, "embedding_bits": 8},
+    ],
+    ids=["awq", "best", "budget"],
+)
+def test_a_run_goes_on_from_its_last_finished_block_and_gives_the_same_bytes(options, blocks, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        quantize(tmp_path / "out", **options)
+    assert os.listdir(tmp_path) == ["out.unfinished"]
+    resumed = quantize(tmp_path / "out", **options)
+    assert blocks == [0, 1, 1] and os.listdir(tmp_path) == ["out"]
+    assert resumed == quantize(tmp_path / "unbroken", **options)
+
+
+KILLED = """
+import os, pathlib, signal, sys
+from optimum.intel.neural_compressor.conversion import journal
+from tests.conversion.test_journal import quantize
+
+def die_while_writing(tensors, path):
+    save(tensors, path)
+    if any("layers.1" in name for name in tensors):
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+save, journal.save_file = journal.save_file, die_while_writing
+quantize(pathlib.Path(sys.argv[1]))
+"""
+
+
+def test_a_killed_process_leaves_the_earlier_output_whole_and_resumes(tmp_path, pytestconfig, notices):
+    earlier = quantize(tmp_path / "out", bits=8)
+    killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "out"], cwd=pytestconfig.rootpath)
+    assert killed.returncode == -signal.SIGKILL and (tmp_path / "out/model.safetensors").read_bytes() == earlier
+    assert quantize(tmp_path / "out") == quantize(tmp_path / "unbroken")
+    assert "going on from" in notices()[0] and sorted(os.listdir(tmp_path)) == ["out", "unbroken"]
+
+
+def other_model():
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] += 1
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"bits": 3}, "scheme"),
+        ({"damp_percent": 0.1}, "options"),
+        ({"dataset": token_ids(4, 16, seed=1).tolist()}, "the dataset"),
+        ({"model": other_model}, "the model's weights"),
+    ],
+)
+def test_other_settings_are_refused_and_the_finished_blocks_kept(change, words, blocks, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        quantize(tmp_path / "out")
+    with pytest.raises(ValueError, match=f"out.unfinished holds an unfinished run that differs in: {words}"):
+        quantize(tmp_path / "out", **{name: value() if callable(value) else value for name, value in change.items()})
+    quantize(tmp_path / "out")
+    assert blocks == [0, 1, 1]
+
+
+def test_a_full_disk_is_named_and_the_finished_blocks_kept(tmp_path, monkeypatch):
+    def save(tensors, path):
+        if any("layers.1" in name for name in tensors):
+            raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+        real(tensors, path)
+
+    real = journal.save_file
+    monkeypatch.setattr(journal, "save_file", save)
+    with pytest.raises(OSError, match=r"No space left.*What is finished is kept"):
+        quantize(tmp_path / "out")
+    assert len(list(tmp_path.glob("out.unfinished/*block*"))) == 1
+
+
+def test_a_damaged_piece_is_named(blocks, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        quantize(tmp_path / "out")
+    os.truncate(piece := next(tmp_path.glob("out.unfinished/*block*")), 5000)
+    with pytest.raises(ValueError, match=f"{piece.name} is damaged"):
+        quantize(tmp_path / "out")
+
+
+def test_a_folder_of_the_users_is_not_taken_for_work(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(FileExistsError, match="not the work folder"):
+        quantize(tmp_path / "out", work_dir=tmp_path)
+    with pytest.raises(ValueError, match="must be outside"):
+        quantize(tmp_path / "out", work_dir=tmp_path / "out/work")
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+def test_bad_input_that_shows_late_leaves_nothing_in_the_way_of_its_cure(tmp_path):
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = 1e7
+    with pytest.raises(ValueError, match="scale_dtype='fp32'"):
+        quantize(tmp_path / "out", model)
+    assert quantize(tmp_path / "out", model, scale_dtype="fp32")
