@@ -41,5 +41,5 @@ def test_without_gradients_it_is_gptq(count):
 def test_balancing_gives_finer_steps_to_large_inputs_and_small_columns():
     weight, hessian = torch.ones(4, 32), torch.eye(32)
     weight[:, 0], hessian[1, 1] = 0.25, 81
-    scales = balance_scales(Problem([(weight, SCHEME)], hessian, torch.arange(32)), [torch.ones(4)], damping=0)
-    torch.testing.assert_close(scales, torch.tensor([2.0, 3.0] + [1.0] * 30))
+    scales = balance_scales(Problem([(weight, SCHEME)], hessian, torch.arange(32)))
+    torch.testing.assert_close(scales, torch.tensor([2.0, 3.0] + [1.0] * 30), rtol=0.01, atol=0)

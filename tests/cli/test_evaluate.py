@@ -61,7 +61,7 @@ def test_a_plot_that_cannot_be_written_is_refused_before_any_model_is_read(evalu
         assert f"--plot {folder} can't be written" in evaluate("-m", "taken", "--plot", folder).error
     assert "--plot is empty" in evaluate("-m", "taken", "--plot", "").error
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "optimum-inc[plots]" in evaluate("-m", "taken", "--plot", "new").error
+    assert "pip install matplotlib" in evaluate("-m", "taken", "--plot", "new").error
 
 
 def test_a_damaged_second_model_stops_the_command_and_leaves_no_folder(evaluate, int4_folder):

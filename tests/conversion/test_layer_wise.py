@@ -34,7 +34,9 @@ def load(folder, **options):
     ],
 )
 def test_layer_wise_gives_the_same_bytes(model_type, options, tmp_path):
-    tiny_model(model_type, tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "float", max_shard_size="99kB")
+    tiny_model(model_type, tie_word_embeddings=True).bfloat16().save_pretrained(
+        tmp_path / "float", max_shard_size="99kB"
+    )
     for mode in True, False:
         load(tmp_path / "float", use_layer_wise=mode, **options).save_pretrained(tmp_path / str(mode))
     assert (tmp_path / "True/model.safetensors").read_bytes() == (tmp_path / "False/model.safetensors").read_bytes()
@@ -64,10 +66,10 @@ def test_short_memory_chooses_it_and_says_so(float_folder, notices, monkeypatch)
     assert load(float_folder).quantization_config.use_layer_wise and "memory is short" in notices()[0]
 
 
-def test_transformers_own_loader_takes_it(float_folder):
+def test_transformers_own_loader_takes_it(float_folder, notices):
     config = INCWeightQuantizationConfig(use_layer_wise=True)
     model = AutoModelForCausalLM.from_pretrained(float_folder, quantization_config=config)
-    assert torch.equal(logits_of(model), logits_of(load(float_folder)))
+    assert torch.equal(logits_of(model), logits_of(load(float_folder))) and not notices()
 
 
 @pytest.mark.parametrize(("damage", "words"), [("nan", "holds NaN"), ("missing", "lacks 1"), ("shape", "is damaged")])

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -47,7 +49,9 @@ def test_dead_and_huge_channels_give_no_nan(method):
     block.input_layernorm.weight[:3] = torch.tensor([0, 1e-20, 300])
     block.mlp.up_proj.weight[5] = block.mlp.down_proj.weight[:, 7] = block.self_attn.k_proj.weight[:] = 0
     expected = logits_of(model)
-    assert relative_error(logits_of(quantize(model, method, bits=8, compute_dtype="fp32")), expected) < 0.1
+    models = (quantize(copy.deepcopy(model), each, bits=8, compute_dtype="fp32") for each in (method, "rtn"))
+    ours, rounded = (relative_error(logits_of(each), expected) for each in models)
+    assert ours < 1.2 * rounded
 
 
 @pytest.mark.parametrize("method", SCALING)
@@ -73,6 +77,12 @@ def test_tuning_that_makes_the_model_worse_is_dropped(monkeypatch):
 def test_best_takes_a_single_short_sample_and_windows_of_uneven_length():
     for dataset in [[5, 6, 7]], [list(range(3, 45))]:
         assert logits_of(quantize(tiny_model("llama", num_hidden_layers=1), "best", dataset=dataset)).isfinite().all()
+
+
+@pytest.mark.parametrize("options", [{"method": "best"}, {"method": "teq"}, {"method": "gptq", "max_size": "1MB"}])
+def test_what_needs_gradients_is_refused_in_inference_mode(options):
+    with torch.inference_mode(), pytest.raises(ValueError, match="needs gradients"):
+        quantize(tiny_model("llama"), **options)
 
 
 def test_best_refuses_a_model_that_predicts_no_next_token():

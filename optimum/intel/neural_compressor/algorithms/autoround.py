@@ -28,7 +28,7 @@ def import_auto_round() -> SimpleNamespace:
     except ImportError as error:
         raise ImportError(
             f"The method autoround needs the auto-round package, version 0.16 ({error}): "
-            "pip install 'optimum-inc[auto-round]'"
+            "pip install 'auto-round==0.16.*'"
         ) from error
     return SimpleNamespace(optimizer=SignSGD, symmetric=quant_tensor_sym, asymmetric=quant_tensor_asym)
 

@@ -26,6 +26,7 @@ class GptqOptions:
     act_order: bool = True  # The most active inputs go first.
     static_groups: bool = True  # Grids are fixed beforehand, so act-order leaves no trace in the file or the kernel.
     search: bool = True  # For the best grids beforehand, and for better scales and codes afterwards.
+    scale: bool = True  # For the caller: inputs are balanced first, by scales that fold into the layers before.
     sequential: bool = False  # For the caller: each layer of a block sees the earlier ones already quantized.
 
 

@@ -13,7 +13,7 @@ from .hessian import Hessian, capped
 
 # The kernels round activations in blocks of at most this many inputs.
 ACTIVATION_BLOCKS = (32, 64)
-# How far inputs can cancel each other's errors is measured on this many. Few tokens reach an expert, so it gets a guess.
+# How far inputs can cancel each other's errors is measured on this many. Few tokens reach an expert: it gets a guess.
 SAMPLED_INPUTS, UNMEASURED_GAIN = 512, 2.0
 DAMPING = 0.01
 

@@ -142,6 +142,7 @@ class GPTQConfig(_CalibratedConfig):
             seq_len=seq_len,
             static_groups=desc_act if static_groups is None else static_groups,
             use_mse_search=use_mse_search,
+            auto_scale=kwargs.pop("auto_scale", False),
             true_sequential=true_sequential,
             use_layer_wise=use_layer_wise,
             **kwargs,

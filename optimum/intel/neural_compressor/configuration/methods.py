@@ -26,6 +26,7 @@ OPTIONS: dict[Method, tuple[type[MethodOptions], dict[str, Argument]]] = {
             "static_groups": Argument("static_groups", read_flag),
             "true_sequential": Argument("sequential", read_flag),
             "use_mse_search": Argument("search", read_flag),
+            "auto_scale": Argument("scale", read_flag),
         },
     ),
     Method.AWQ: (AwqOptions, {"auto_scale": Argument("scale", read_flag), "auto_clip": Argument("clip", read_flag)}),

@@ -71,7 +71,12 @@ def translate(config: Any) -> INCWeightQuantizationConfig:
 def _their_defaults(config: Any) -> dict[str, Any]:
     """Those that differ from ours, and change the result."""
     if config.name == Method.GPTQ:
-        return {"desc_act": False, "static_groups": bool(config.act_order), "use_mse_search": False}
+        return {
+            "desc_act": False,
+            "static_groups": bool(config.act_order),
+            "use_mse_search": False,
+            "auto_scale": False,
+        }
     if config.name == Method.AUTOROUND:
         return calibration_defaults(getattr(config, "dataset", None))
     return {}

@@ -35,7 +35,7 @@ def check_float_model(model: Any) -> None:
 
 
 def check_method(model: Any, recipe: Recipe) -> None:
-    needs_gradients = recipe.max_bytes or recipe.method in (Method.TEQ, Method.BEST)
+    needs_gradients = recipe.max_bytes or recipe.method in (Method.TEQ, Method.AUTOROUND, Method.BEST)
     if needs_gradients and (torch.is_inference_mode_enabled() or any(p.is_inference() for p in model.parameters())):
         needs = "max_size" if recipe.max_bytes else f"The method {recipe.method}"
         raise ValueError(f"{needs} needs gradients: load and quantize the model outside torch.inference_mode().")

@@ -83,6 +83,8 @@ def find_folds(model: Any, blocks: dict[nn.Module, list[Site]]) -> dict[nn.Modul
 
 def _block_folds(call: Call, sites: list[Site], config: Any) -> list[Fold]:
     sites = [site for site in sites if not site.stacked and not site.is_embedding and len(site.holders) == 1]
+    if not sites:
+        return []
     given: dict[Site, torch.Tensor] = {}
     made: list[tuple[nn.Module, Any]] = []
     for site in sites:

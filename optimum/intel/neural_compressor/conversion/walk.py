@@ -23,7 +23,7 @@ from .errors import naming
 from .folds import find_folds
 from .influence import Influence, measure_influence
 from .journal import Journal, Tensors
-from .methods import BLOCK_METHODS, FOLDING_METHODS, WEIGHT_METHODS
+from .methods import BLOCK_METHODS, WEIGHT_METHODS, folds_scales
 from .pieces import Finished, Piece, ShelvedMatrix
 from .replay import group_by_block, replay
 from .samples import OWN_TEXT_SHRINKAGE, batched
@@ -54,7 +54,7 @@ class Walk:
     def quantize(self, samples: list[torch.Tensor]) -> None:
         calibrated = group_by_block(self.model, filter(self._is_calibrated, self.schemes))
         plain = group_by_block(self.model, (site for site in self.schemes if not self._is_calibrated(site)))
-        folds = find_folds(self.model, calibrated) if self.recipe.method in FOLDING_METHODS else {}
+        folds = find_folds(self.model, calibrated) if folds_scales(self.recipe) else {}
         measured = {}
         if self.recipe.method == Method.BEST and (calibration := self.recipe.calibration):
             measure = partial(measure_influence, self.model, list(self.schemes), samples, self.team, calibration.seed)

@@ -30,7 +30,7 @@ def check_plotting(folder: str) -> None:
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
-        raise ImportError("--plot needs matplotlib: pip install 'optimum-inc[plots]'.") from error
+        raise ImportError("--plot needs matplotlib: pip install matplotlib.") from error
     if not folder:
         raise ValueError("--plot is empty: give a folder.")
     target = Path(folder).expanduser().absolute()

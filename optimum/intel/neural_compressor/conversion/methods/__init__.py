@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import torch
 
+from ...algorithms.autoround import import_auto_round
 from ...algorithms.hqq import hqq
 from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import Method, Recipe
 from ...weight import QuantizedWeight, Scheme
 from ..block import Block, Solutions
-from .autoround import autoround, check_autoround
+from .autoround import autoround
 from .best import best
 from .gptq import gptq_block
 from .scaling import awq, teq
@@ -27,6 +28,9 @@ WEIGHT_METHODS: dict[Method, Callable[[torch.Tensor, Scheme, Recipe], QuantizedW
     Method.RTN: lambda values, scheme, recipe: round_to_nearest(values, scheme, recipe.scale_dtype, recipe.search),
     Method.HQQ: lambda values, scheme, recipe: hqq(values, scheme, recipe.scale_dtype, recipe.options),  # type: ignore[arg-type]
 }
-FOLDING_METHODS = (Method.AWQ, Method.TEQ, Method.BEST)
 # Each raises if its method can't run, before long work.
-CHECKS: dict[Method, Callable[[], object]] = {Method.AUTOROUND: check_autoround}
+CHECKS: dict[Method, Callable[[], object]] = {Method.AUTOROUND: import_auto_round}
+
+
+def folds_scales(recipe: Recipe) -> bool:
+    return getattr(recipe.options, "scale", recipe.method in (Method.TEQ, Method.BEST))

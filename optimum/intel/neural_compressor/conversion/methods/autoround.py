@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from ...algorithms.autoround import AutoRoundOptions, Descent, TunableRounding, import_auto_round
+from ...algorithms.autoround import AutoRoundOptions, Descent, TunableRounding
 from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import Recipe
 from ...kernels.matrix import Matrix
@@ -18,12 +18,6 @@ from ..replay import Call
 from ..sites import Site
 
 Values = Callable[[], torch.Tensor]
-
-
-def check_autoround() -> None:
-    import_auto_round()
-    if torch.is_inference_mode_enabled():
-        raise ValueError("The method autoround needs gradients: call it outside torch.inference_mode().")
 
 
 def autoround(block: Block, recipe: Recipe) -> Solutions:

@@ -36,7 +36,7 @@ def best(block: Block, recipe: Recipe) -> Solutions:
             else torch.ones(site.outputs)
             for site in fold.users
         ]
-        return balance_scales(problem, pulls, OPTIONS.damping)
+        return balance_scales(problem, pulls)
 
     fold_scales(block, gathered, balance)
 

@@ -5,11 +5,13 @@ from itertools import groupby
 
 import torch
 
+from ...algorithms.equalize import balance_scales
 from ...algorithms.gptq import GptqOptions, Solver
 from ...configuration.recipe import Recipe
 from ...weight import QuantizedWeight
 from ..block import Block, Inputs, Solutions
 from ..errors import naming
+from .scaling import fold_scales
 
 
 def gptq_block(block: Block, recipe: Recipe) -> Solutions:
@@ -17,6 +19,8 @@ def gptq_block(block: Block, recipe: Recipe) -> Solutions:
     left = list(block.schemes)
     while left:
         gathered, ready = block.gather(left), left
+        if options.scale and len(left) == len(block.schemes):
+            fold_scales(block, gathered, lambda _, problem: balance_scales(problem))
         if options.sequential and gathered:
             ready = list(dict.fromkeys(site for site, _ in gathered[0].users))
             gathered = [inputs for inputs in gathered if inputs.users[0][0] in ready]
