@@ -81,7 +81,7 @@ def test_only_quantizing_needs_the_package(quantized, monkeypatch, tmp_path):
     assert INCModelForCausalLM.from_pretrained(tmp_path).quantization_config.iters == 4
     config = INCWeightQuantizationConfig(quant_method="autoround")
     tiny_config("llama").save_pretrained(tmp_path / "no weights")
-    with pytest.raises(ImportError, match=r"pip install 'optimum-inc\[auto-round\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'auto-round"):
         INCModelForCausalLM.from_pretrained(tmp_path / "no weights", quantization_config=config)
 
 

@@ -45,3 +45,12 @@ def test_folding_any_scales_leaves_the_float_model_unchanged(model_type, scaled)
 def test_a_norm_whose_output_is_also_the_residual_is_not_folded():
     _, blocks = folds_of(tiny_model("bloom", apply_residual_connection_post_layernorm=True))
     assert blocks and not any(blocks)
+
+
+def test_a_norm_of_one_plus_weight_loses_nothing_in_sixteen_bits():
+    model = tiny_model("gemma3_text")
+    expected, blocks = folds_of(model)
+    for fold in (fold for folds in blocks for fold in folds if not fold.source):
+        fold.apply(fold.exact_in(torch.bfloat16, torch.linspace(1, 60, fold.size)))
+        fold.module.weight.data = fold.module.weight.data.bfloat16().float()
+    assert relative_error(logits_of(model), expected) < 1e-4

@@ -16,6 +16,7 @@ from .configuration.recipe import Method
 from .conversion.errors import check_device, check_float_config
 from .conversion.journal import scratch_folder
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
+from .conversion.team import current_team
 from .notices import say_once
 from .text.tokenizer import find_tokenizer
 
@@ -114,7 +115,8 @@ def count_parameters(model_class: Any, config: Any, **options: Any) -> int:
 
 def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) -> bool:
     trust = {"trust_remote_code": hub_options.get("trust_remote_code", False)}
-    return is_memory_short(count_parameters(model_class, config, **trust), config.dtype)
+    is_short = is_memory_short(count_parameters(model_class, config, **trust), config.dtype)
+    return current_team().total(is_short) > 0  # All ranks must work alike.
 
 
 def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:

@@ -40,6 +40,7 @@ class Block:
     calls: list[Call]  # This rank's share of the batches, as they come from the quantized blocks before.
     team: Team
     shrinkage: float  # How far to distrust the correlations that the text shows.
+    dtype: torch.dtype  # What its norms and biases will be stored as.
     folds: list[Fold] = field(default_factory=list)
     influences: dict[Site, Influence] = field(default_factory=dict)
     # Why a site has no solution, if not because no token reached it.

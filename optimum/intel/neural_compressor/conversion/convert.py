@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from .samples import read_samples, write_samples
 from .selection import mark_excluded, wanted_scheme
 from .sites import Site, find_sites, values_of
 from .state import Snapshot, cast, float_parameters, give_own_config, replace_parameter, replaced_since, undone_on_error
+from .teacher import note_predictions
 from .team import Team, current_team
-from .tuning import predictions
 from .walk import Walk
 
 
@@ -71,13 +72,16 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
         else:
             schemes = {site: wanted_scheme(site, recipe).fitted(site.inputs) for site in chosen}
         before = float_parameters(model)
-        walk = Walk(model, schemes, recipe, team, journal, Path(scratch) if scratch else None)
-        teacher = None
+        walk = Walk(
+            model, schemes, recipe, team, journal, Path(scratch) if scratch else None, dtype or sites[0].weight.dtype
+        )
+        predictions = None
         if recipe.method == Method.BEST and samples:
-            teacher = journal.remember("predictions", lambda: predictions(model, samples, team))
+            note = partial(note_predictions, model, tokenizer, recipe, chosen, samples, team)
+            predictions = journal.remember("predictions", note)
         walk.quantize(samples or [])
-        if teacher and samples:
-            walk.tune(samples, teacher)
+        if predictions:
+            walk.tune(predictions)
         changed = replaced_since(before, model)
 
         float_state.restore()

@@ -41,12 +41,16 @@ class Fold:
         names = ["bias"] if source else ["weight", "bias"]
         self.originals = {name: value for name in names if (value := module._parameters.get(name)) is not None}
 
-    def pooled(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum of [inputs] over the inputs that share each scale."""
-        return torch.zeros(self.size).index_add(0, self.channels, values)
+    def exact_in(self, dtype: torch.dtype, scales: torch.Tensor) -> torch.Tensor:
+        """Nearly the same scales, for which the norm's new weight loses nothing when it is stored as `dtype`."""
+        if self.source or dtype == torch.float32:
+            return scales
+        factors = self.originals["weight"].detach() + self.offset
+        exact = factors / ((factors / scales - self.offset).to(dtype).float() + self.offset)
+        return exact.where(exact.isfinite() & (exact > 0), 1)
 
     def apply(self, scales: torch.Tensor) -> None:
-        """[size], in place of any earlier ones. Gradients reach them."""
+        """[size], in place of any earlier ones."""
         for user in self.users:
             user.watched[0].column_scales = scales[self.channels]
         if self.source:
@@ -55,8 +59,7 @@ class Fold:
         for name, original in self.originals.items():
             offset = self.offset if name == "weight" else 0
             value = (original.detach() + offset) / scales - offset
-            keeps = scales.requires_grad
-            self.module._parameters[name] = value if keeps else nn.Parameter(value, original.requires_grad)
+            self.module._parameters[name] = nn.Parameter(value, original.requires_grad)
 
     def undo(self) -> None:
         for user in self.users:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from .probe import run
 from .team import Team
@@ -19,7 +18,7 @@ def backpropagate(model: Any, samples: list[torch.Tensor], team: Team, seed: int
     """Runs this rank's samples forward and back, and yields the index of each. Watched matrices see the gradients."""
     own = team.own(range(len(samples)))
     with _gradients_from_embeddings(model):
-        for index in tqdm(own, desc=f"Measuring {purpose}", unit="window", leave=False, disable=team.rank > 0):
+        for index in team.progress(own, f"Measuring {purpose}", "window"):
             generator = torch.Generator().manual_seed(seed + index)
             with torch.enable_grad():
                 output = run(model, samples[index][None])

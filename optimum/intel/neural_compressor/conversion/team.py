@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from tqdm.auto import tqdm
 
 SWITCH = "OPTIMUM_INC_DISTRIBUTED"
 # One rank may wait while another solves a very large layer. A rank that dies is noticed at once.
@@ -35,6 +36,11 @@ class Team:
                 own[index] = do(jobs[index])
         results = {index: result for part in self.gather(own) for index, result in part.items()}
         return [results[index] for index in range(len(jobs))]
+
+    def progress(self, items: Any, description: str, unit: str, **options: Any) -> tqdm:
+        """Only the first rank shows its bar."""
+        quiet = {"disable": True} if self.rank else {}
+        return tqdm(items, desc=description, unit=unit, leave=False, **options, **quiet)
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

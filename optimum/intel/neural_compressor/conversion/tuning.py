@@ -3,38 +3,26 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from torch.optim.lr_scheduler import LambdaLR
 
 from ..kernels.matrix import Matrix
-from ..nn.layers import find_holder
+from ..nn.layers import find_holder, parameters_with_names
 from ..weight import QuantizedWeight, Rounding
 from .gradients import frozen
 from .journal import Tensors
-from .probe import run
 from .sites import Site
-from .state import float_parameters, replace_parameter
+from .state import replace_parameter
+from .teacher import divergence, sample_count
 from .team import Team
 
-# The float model's likeliest tokens are kept at each position, and all the others as one.
-KEPT_TOKENS = 128
-EPOCHS = 2
-# For the logarithms of 4-bit scales. Coarser grids have more to gain.
-LEARNING_RATE = 2e-3
-NORM_SHARE = 1.0
-CHECKED_SHARE = 16  # One sample in this many is not tuned on, and decides whether the tuning is kept.
-
-
-def predictions(model: Any, samples: list[torch.Tensor], team: Team) -> Tensors:
-    own = {}
-    indices = team.own(range(len(samples)))
-    for index in tqdm(indices, desc="Noting the float predictions", unit="window", leave=False, disable=team.rank > 0):
-        logits = run(model, samples[index][None]).logits[0]
-        values, ids = logits.log_softmax(-1).topk(min(KEPT_TOKENS, logits.shape[-1] // 2))
-        own |= {f"{index}/values": values, f"{index}/ids": ids.int()}
-    return {name: tensor for part in team.gather(own) for name, tensor in part.items()}
+EPOCHS, WARM_UP_STEPS = 2, 8
+# For the logarithms of 4-bit scales. It doubles with each bit less.
+LEARNING_RATE = 1e-3
+CHECKED_SHARE = 24  # The last samples, one in this many, are not tuned on. They decide whether the tuning is kept.
 
 
 class _TunedMatrix(Matrix):
@@ -42,6 +30,8 @@ class _TunedMatrix(Matrix):
         self.site, self.start, self.rounding = site, weight, rounding
         self.outputs, self.inputs = weight.outputs, weight.inputs
         self.logs = torch.zeros(weight.scales.shape, requires_grad=True)
+        steps = replace(weight, scales=torch.ones_like(weight.scales)).dequantize()
+        self.steps = steps.to(torch.int8 if weight.scheme.bits < 8 else torch.int16).view(*self.logs.shape, -1)
 
     def weight(self) -> QuantizedWeight:
         scales = self.start.scales
@@ -55,7 +45,7 @@ class _TunedMatrix(Matrix):
         return self.dequantize()[ids]
 
     def dequantize(self) -> torch.Tensor:
-        return self.weight().dequantize()
+        return self.steps.float().mul_(self.weight().scales.float()[..., None]).flatten(1)
 
 
 class _Product(torch.autograd.Function):
@@ -77,8 +67,7 @@ class _Product(torch.autograd.Function):
 def tune(
     model: Any,
     weights: dict[Site, list[QuantizedWeight]],
-    samples: list[torch.Tensor],
-    teacher: Tensors,
+    predictions: Tensors,
     rounding: Rounding,
     team: Team,
     seed: int,
@@ -87,65 +76,65 @@ def tune(
     matrices = {site: [_TunedMatrix(site, weight, rounding) for weight in each] for site, each in weights.items()}
     for site, each in matrices.items():
         site.hold(each, torch.float32)
-    tied = model.all_tied_weights_keys
-    norms = {
-        name: parameter
-        for name, parameter in float_parameters(model).items()
-        if parameter.dim() == 1 and name.endswith("weight") and parameter.is_floating_point() and name not in tied
-    }
-    norm_logs = {name: torch.zeros_like(parameter, requires_grad=True) for name, parameter in norms.items()}
+    norms = _Norms(model)
+    rates = {matrix: LEARNING_RATE * 2.0 ** (4 - matrix.start.scheme.bits) for matrix in chain(*matrices.values())}
+    groups = [{"params": [matrix.logs], "lr": rate} for matrix, rate in rates.items()]
+    groups.append({"params": list(norms.logs.values()), "lr": sum(rates.values()) / len(rates)})
 
-    def hold_norms(values: Callable[[str], torch.Tensor]) -> None:
-        for name in norms:
-            module, key = find_holder(model, name)
-            module._parameters[key] = values(name)  # type: ignore[assignment]
+    def loss(index: int) -> torch.Tensor:
+        norms.hold(norms.tuned())
+        return divergence(model, predictions, index)
 
-    def divergence(index: int) -> torch.Tensor:
-        hold_norms(lambda name: norms[name].detach() * norm_logs[name].exp())
-        logits = run(model, samples[index][None]).logits[0]
-        return _divergence(logits, teacher[f"{index}/values"], teacher[f"{index}/ids"].long())
+    def check() -> float:
+        return team.total(sum(float(loss(index)) for index in team.own(range(tuned_on, count))))
 
-    order = torch.randperm(len(samples), generator=(generator := torch.Generator().manual_seed(seed))).tolist()
-    checked, tuned_on = order[: -(-len(order) // CHECKED_SHARE)], order[-(-len(order) // CHECKED_SHARE) :]
-    steps = [tuned_on[i] for _ in range(EPOCHS) for i in torch.randperm(len(tuned_on), generator=generator).tolist()]
-    groups = [
-        {"params": [matrix.logs for matrix in each], "lr": _learning_rate(each[0].start.scheme.bits)}
-        for each in matrices.values()
-    ]
-    groups.append({"params": list(norm_logs.values()), "lr": NORM_SHARE * sum(g["lr"] for g in groups) / len(groups)})  # type: ignore[misc]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12)
-    count = -(-len(steps) // team.size)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 8, 1) * (1 - step / max(count, 1))
-    )
-
+    count = sample_count(predictions)
+    tuned_on, generator = count - math.ceil(count / CHECKED_SHARE), torch.Generator().manual_seed(seed)
+    order = [index for _ in range(EPOCHS) for index in torch.randperm(tuned_on, generator=generator).tolist()]
     with frozen(model):
-        before = team.total(sum(float(divergence(index)) for index in team.own(checked)))
-        for step in tqdm(range(count), desc="Tuning scales and norms", unit="step", leave=False, disable=team.rank > 0):
-            optimizer.zero_grad()
-            for index in team.own(steps[step * team.size : (step + 1) * team.size]):
-                with torch.enable_grad():
-                    divergence(index).backward()
-            for logs in (logs for group in optimizer.param_groups for logs in group["params"]):
-                logs.grad = team.sum_(torch.zeros_like(logs) if logs.grad is None else logs.grad)
-            optimizer.step()
-            schedule.step()
-        after = team.total(sum(float(divergence(index)) for index in team.own(checked)))
-        hold_norms(norms.__getitem__)
-    print("TUNE", before / len(checked), after / len(checked))
-    if not (math.isfinite(after) and after < before):
+        before = check()
+        _descend(torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12), loss, order, team)
+        after = check()
+        norms.hold(norms.originals)
+    if not after < before:
         return None
-    for name, logs in norm_logs.items():
-        replace_parameter(model, name, norms[name].detach() * logs.detach().exp())
+    for name, values in norms.tuned().items():
+        replace_parameter(model, name, values.detach())
     return {site: [matrix.weight() for matrix in each] for site, each in matrices.items()}
 
 
-def _learning_rate(bits: int) -> float:
-    return LEARNING_RATE * 2.0 ** (4 - bits)
+def _descend(optimizer: Any, loss: Callable[[int], torch.Tensor], order: list[int], team: Team) -> None:
+    """Each rank adds one sample to a step."""
+    steps = math.ceil(len(order) / team.size)
+    schedule = LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps))
+    for step in team.progress(range(steps), "Tuning scales and norms", "step"):
+        optimizer.zero_grad()
+        for index in team.own(order[step * team.size : (step + 1) * team.size]):
+            with torch.enable_grad():
+                loss(index).backward()
+        for logs in chain(*(group["params"] for group in optimizer.param_groups)):
+            logs.grad = team.sum_(torch.zeros_like(logs) if logs.grad is None else logs.grad)
+        optimizer.step()
+        schedule.step()
 
 
-def _divergence(logits: torch.Tensor, expected: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """The mean KL, where `expected` has the log-probabilities of `ids`."""
-    actual = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
-    expected_rest, actual_rest = ((1 - each.exp().sum(1)).clamp(min=1e-5) for each in (expected, actual))
-    return ((expected.exp() * (expected - actual)).sum(1) + expected_rest * (expected_rest / actual_rest).log()).mean()
+class _Norms:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.originals = {
+            names[0]: parameter
+            for parameter, names in parameters_with_names(model)
+            if parameter.dim() == 1
+            and parameter.is_floating_point()
+            and len(names) == 1
+            and names[0].endswith("weight")
+        }
+        self.logs = {name: torch.zeros_like(values, requires_grad=True) for name, values in self.originals.items()}
+
+    def tuned(self) -> Tensors:
+        return {name: values.detach() * self.logs[name].exp() for name, values in self.originals.items()}
+
+    def hold(self, tensors: Tensors) -> None:
+        for name, values in tensors.items():
+            module, key = find_holder(self.model, name)
+            module._parameters[key] = values  # type: ignore[assignment]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ..algorithms.gptq import GptqOptions, gptq
 from ..algorithms.hessian import Hessian
@@ -45,8 +44,9 @@ class Walk:
         team: Team,
         journal: Journal,
         spill_folder: Path | None,
+        dtype: torch.dtype,
     ) -> None:
-        self.model, self.schemes, self.recipe = model, schemes, recipe
+        self.model, self.schemes, self.recipe, self.dtype = model, schemes, recipe, dtype
         self.team, self.journal, self.spill_folder = team, journal, spill_folder
         self.matrices: dict[Site, list[Matrix]] = {}
         self.records: dict[Site, LayerRecord] = {}
@@ -60,8 +60,7 @@ class Walk:
             measure = partial(measure_influence, self.model, list(self.schemes), samples, self.team, calibration.seed)
             measured = self.journal.remember("influence", measure)
         total = sum(site.weight.numel() for site in self.schemes)
-        options = {"unit": " weights", "unit_scale": True, "leave": False, "disable": self.team.rank > 0}
-        with tqdm(total=total, desc="Quantizing", **options) as self.bar:
+        with self.team.progress(None, "Quantizing", " weights", total=total, unit_scale=True) as self.bar:
             for index, (module, sites) in enumerate(plain.items()):
                 self._finish(f"plain-{index}", module, sites, partial(self._without_text, sites))
             if not (calibrated and (calibration := self.recipe.calibration)):
@@ -75,7 +74,7 @@ class Walk:
                         self._shelve(*list(shelved.items())[-1])
                     sites = shelved[f"block-{index}"] = calibrated[module]
                     schemes = {site: self.schemes[site] for site in sites}
-                    block = Block(module, schemes, calls, self.team, shrinkage, folds.get(module, []))
+                    block = Block(module, schemes, calls, self.team, shrinkage, self.dtype, folds.get(module, []))
                     block.influences = {site: each for site in sites if (each := Influence.read(measured, site))}
                     self._finish(f"block-{index}", module, sites, partial(self._with_text, block))
         if self.spill_folder:
@@ -83,12 +82,12 @@ class Walk:
                 for finished in Piece.read(self.journal.load(name), self._schemes_of(sites)).sites:
                     self._install(finished)
 
-    def tune(self, samples: list[torch.Tensor], teacher: Tensors) -> None:
+    def tune(self, predictions: Tensors) -> None:
         assert self.recipe.calibration
         sites = [site for site in self.schemes if not site.is_embedding]
         weights = {site: [matrix.unpack() for matrix in self.matrices[site]] for site in sites}  # type: ignore[attr-defined]
         rounding, seed = self.recipe.rounding, self.recipe.calibration.seed
-        tuned = weights and tune(self.model, weights, samples, teacher, rounding, self.team, seed)
+        tuned = weights and tune(self.model, weights, predictions, rounding, self.team, seed)
         for site, each in (tuned or weights).items():
             self._hold(site, [site.pack(weight, rounding) for weight in each])
 

@@ -16,7 +16,9 @@ from ..sites import Site
 from .scaling import fold_scales
 
 # A few huge inputs set the diagonal's mean, so damping by that would drown the rest. Each input is damped by its own.
-SHRINKAGE, OPTIONS = 0.02, GptqOptions(damping=0.002)
+SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
+# Each token also counts for this share of the usual weight. Gradients alone fit one kind of text too closely.
+EVEN_SHARE, LARGEST_USUAL = 0.4, 16
 
 
 def best(block: Block, recipe: Recipe) -> Solutions:
@@ -25,7 +27,7 @@ def best(block: Block, recipe: Recipe) -> Solutions:
     for site, influence in block.influences.items():
         leader = site.leader if site.leader in block.influences else site
         token_weights[leader] = token_weights.get(leader, 0) + influence.tokens
-    gathered = block.gather(sites, token_weights)
+    gathered = block.gather(sites, {site: _evened(table) for site, table in token_weights.items()})
     for inputs in gathered:
         inputs.hessian.diagonal().mul_(1 + SHRINKAGE)
 
@@ -56,6 +58,11 @@ def best(block: Block, recipe: Recipe) -> Solutions:
         return weights
 
     return block.solve(sites, gathered, quantize)
+
+
+def _evened(weights: torch.Tensor) -> torch.Tensor:
+    known = weights[weights > 0]
+    return weights + EVEN_SHARE * known.clamp(max=LARGEST_USUAL * known.median()).mean() if len(known) else weights + 1
 
 
 def _curvature(block: Block, site: Site, row_scales: torch.Tensor | None) -> list[torch.Tensor]:

@@ -40,7 +40,7 @@ def fold_scales(block: Block, gathered: list[Inputs], choose: Callable[[Fold, Pr
         with naming(fold.users[0]):
             if not is_finite(hessian := inputs_of[fold.users[0]].hessian):
                 raise ValueError("its calibration inputs hold NaN or infinity")
-            return choose(fold, Problem(weights, hessian, fold.channels))
+            return fold.exact_in(block.dtype, choose(fold, Problem(weights, hessian, fold.channels)))
 
     chosen = block.team.share(folds, [inputs_of[fold.users[0]].work for fold in folds], scales_of)
     for fold, scales in zip(folds, chosen, strict=True):

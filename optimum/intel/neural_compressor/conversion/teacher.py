@@ -1,0 +1,45 @@
+"""What `best` is tuned towards: the float model's predictions."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..configuration.recipe import Recipe
+from .journal import Tensors
+from .probe import run
+from .samples import write_samples
+from .sites import Site
+from .team import Team
+
+# The likeliest tokens are kept at each position, and all the others as one.
+KEPT_TOKENS = 128
+
+
+def note_predictions(
+    model: Any, tokenizer: Any, recipe: Recipe, sites: list[Site], samples: list[torch.Tensor], team: Team
+) -> Tensors:
+    """On the calibration text, then on half as much that is new: GPTQ has cancelled much of the error on the former."""
+    assert recipe.calibration
+    new = replace(recipe.calibration, samples=-(-len(samples) // 2), seed=recipe.calibration.seed + 1)
+    new = replace(new, length=max(map(len, samples)))
+    samples = [*samples, *write_samples(model, tokenizer, replace(recipe, calibration=new), sites, team)]
+    own = {}
+    for index in team.progress(team.own(range(len(samples))), "Noting the float predictions", "window"):
+        logits = run(model, samples[index][None]).logits[0]
+        values, ids = logits.topk(min(KEPT_TOKENS, logits.shape[-1] // 2))
+        values -= logits.logsumexp(1, keepdim=True)
+        own |= {f"{index}/text": samples[index].clone(), f"{index}/values": values, f"{index}/ids": ids.int()}
+    return {name: tensor for part in team.gather(own) for name, tensor in part.items()}
+
+
+def sample_count(predictions: Tensors) -> int:
+    return sum(name.endswith("/text") for name in predictions)
+
+
+def divergence(model: Any, predictions: Tensors, index: int) -> torch.Tensor:
+    """The mean KL on one sample."""
+    logits, expected = run(model, predictions[f"{index}/text"][None]).logits[0], predictions[f"{index}/values"]
+    actual = logits.log_softmax(1).gather(1, predictions[f"{index}/ids"].long())
+    expected_rest, actual_rest = ((1 - each.exp().sum(1)).clamp(min=1e-5) for each in (expected, actual))
+    return ((expected.exp() * (expected - actual)).sum(1) + expected_rest * (expected_rest / actual_rest).log()).mean()
