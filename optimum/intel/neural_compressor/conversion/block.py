@@ -10,6 +10,7 @@ from torch import nn
 from ..algorithms.hessian import Hessian
 from ..weight import QuantizedWeight, Scheme
 from .folds import Fold
+from .heap import trim_heap
 from .influence import Influence
 from .replay import Call
 from .sites import Site
@@ -51,6 +52,7 @@ class Block:
         users = [(site, matrix) for site in sites for matrix in site.watched]
         weights = {site.watched[0]: table for site, table in (token_weights or {}).items()}
         own = self._own_hessians([matrix for _, matrix in users], weights)
+        trim_heap()
         gathered = []
         for indices in dict.fromkeys(indices for keys in self.team.gather(list(own)) for indices in keys):
             hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs)

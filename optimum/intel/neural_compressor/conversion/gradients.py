@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .heap import trim_heap
 from .probe import run
 from .team import Team
 
@@ -32,6 +33,7 @@ def backpropagate(model: Any, samples: list[torch.Tensor], team: Team, seed: int
                 gradient = torch.randn(values.shape, generator=generator)
             values.backward(gradient)
             del output, values, gradient
+            trim_heap()
             yield index
 
 

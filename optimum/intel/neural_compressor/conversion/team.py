@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
+from .heap import trim_heap
+
 SWITCH = "OPTIMUM_INC_DISTRIBUTED"
 # One rank may wait while another solves a very large layer. A rank that dies is noticed at once.
 PATIENCE = timedelta(hours=24)
@@ -34,6 +36,7 @@ class Team:
             loads[rank] += costs[index]
             if rank == self.rank:
                 own[index] = do(jobs[index])
+                trim_heap()
         results = {index: result for part in self.gather(own) for index, result in part.items()}
         return [results[index] for index in range(len(jobs))]
 

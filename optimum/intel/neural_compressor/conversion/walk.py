@@ -20,6 +20,7 @@ from ..weight import QuantizedWeight, Scheme
 from .block import Block
 from .errors import naming
 from .folds import find_folds
+from .heap import trim_heap
 from .influence import Influence, measure_influence
 from .journal import Journal, Tensors
 from .methods import BLOCK_METHODS, WEIGHT_METHODS, folds_scales
@@ -78,6 +79,7 @@ class Walk:
                     block.influences = {site: each for site in sites if (each := Influence.read(measured, site))}
                     self._finish(f"block-{index}", module, sites, partial(self._with_text, block))
         if self.spill_folder:
+            trim_heap()
             for name, sites in shelved.items():
                 for finished in Piece.read(self.journal.load(name), self._schemes_of(sites)).sites:
                     self._install(finished)

@@ -1,15 +1,14 @@
 """Float weights that report how a model uses them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ..kernels.matrix import Matrix, check_ids
 
 # 16-bit values are widened to float32 only while in use, and this many at a time.
-WIDENED_VALUES = 1 << 22
+WIDENED_VALUES = 1 << 21
 
 
 class WatchedMatrix(Matrix):
@@ -35,12 +34,23 @@ class WatchedMatrix(Matrix):
         return y if bias is None else y + bias
 
     def product(self, x: torch.Tensor) -> torch.Tensor:
-        parts = [F.linear(x, part.to(x.dtype)) for part in self.slices()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        y = x.new_empty(x[..., 0].numel(), self.outputs, dtype=torch.float32)
+        rows = x.detach().reshape(-1, self.inputs).float()
+        for span, values in self.slices():
+            torch.mm(rows, values.T, out=y[:, span])
+        return y.view(*x.shape[:-1], self.outputs).to(x.dtype)
 
-    def slices(self) -> tuple[torch.Tensor, ...]:
+    def slices(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Stretches of outputs, with their float32 values. Each overwrites the one before."""
         values = self.read()
-        return (values,) if values.dtype == torch.float32 else values.split(max(1, WIDENED_VALUES // self.inputs))
+        if values.dtype == torch.float32:
+            yield slice(None), values
+            return
+        step = max(1, WIDENED_VALUES // self.inputs)
+        widened = torch.empty_like(values[:step], dtype=torch.float32)
+        for first in range(0, self.outputs, step):
+            part = values[first : first + step]
+            yield slice(first, first + step), widened[: len(part)].copy_(part)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         check_ids(ids, self.outputs)
@@ -76,11 +86,11 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        matrix, slices = ctx.matrix, ctx.matrix.slices()
+        matrix = ctx.matrix
         of_outputs = gradient.reshape(-1, matrix.outputs)
         of_inputs = of_outputs.new_zeros(len(of_outputs), matrix.inputs)
-        for part, values in zip(of_outputs.split(len(slices[0]), dim=1), slices, strict=True):
-            of_inputs.addmm_(part, values.to(part.dtype))
+        for span, values in matrix.slices():
+            of_inputs.addmm_(of_outputs[:, span], values)
         if matrix.on_gradient:
             matrix.on_gradient(ctx.saved_tensors[0].reshape(-1, matrix.inputs), of_outputs, of_inputs)
         return of_inputs.view(*gradient.shape[:-1], matrix.inputs), None
