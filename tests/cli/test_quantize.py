@@ -196,3 +196,12 @@ def test_ctrl_c_leaves_the_earlier_output_and_the_finished_work(inc, float_folde
     assert result.code == 130 and result.err.endswith("\nInterrupted.\n")
     assert sorted(os.listdir()) == ["out", "out.unfinished"]
     assert Path("out/model.safetensors").read_bytes() == (int4_folder / "model.safetensors").read_bytes()
+
+
+def test_a_budget_overrides_and_layer_wise_reach_the_saved_model(inc, float_folder):
+    flags = ("--max-size", "80kB", "--override", "up_proj=6,32", "--override", "o_proj=16", "--layer-wise", *QUICK)
+    result = inc("quantize", "-m", float_folder, "-o", "out", *flags)
+    assert "the smallest that this model can be" in result.error and not os.listdir()
+    result = inc("quantize", "-m", float_folder, "-o", "out", *flags, "--max-size", "120kB")
+    assert "by gptq" in result.out and "KL " in result.out and os.listdir() == ["out"]
+    assert matrix_of("out").scheme == Scheme(6, 32, False) and Path("out/model.safetensors").stat().st_size <= 120_000

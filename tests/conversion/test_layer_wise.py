@@ -64,6 +64,8 @@ def test_short_memory_chooses_it_and_says_so(float_folder, notices, monkeypatch)
     monkeypatch.setattr(stored, "available_memory", lambda: 1 << 20)
     assert not load(float_folder, use_layer_wise=False).quantization_config.use_layer_wise and not notices()
     assert load(float_folder).quantization_config.use_layer_wise and "memory is short" in notices()[0]
+    with pytest.raises(ValueError, match="too large for the free memory"):
+        load(float_folder, quant_method="best")
 
 
 def test_transformers_own_loader_takes_it(float_folder, notices):

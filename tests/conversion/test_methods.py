@@ -10,7 +10,7 @@ from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 pytestmark = pytest.mark.usefixtures("general_path")
 TEXT = {"dataset": token_ids(8, 32).tolist(), "seq_len": 32}
-SCALING = {"awq": {}, "teq": {"iters": 12, "lr": 0.15}, "best": {}}
+SCALING = {"gptq": {}, "awq": {}, "teq": {"iters": 12, "lr": 0.15}, "best": {}}
 
 
 @torch.no_grad()
@@ -62,6 +62,11 @@ def test_the_float_weights_are_never_changed(method):
     for ours, fresh in zip(parameters, tiny_model("qwen2", num_hidden_layers=1).parameters(), strict=True):
         assert torch.equal(ours, fresh) and ours.requires_grad and ours.grad is None
     assert all(parameter.is_leaf for parameter in model.parameters())
+
+
+def test_a_layer_that_takes_no_scale_is_reported():
+    notes = {layer.name: layer.note for layer in quantize(tiny_model("gpt2"), "awq").quantization_report.layers}
+    assert "not scaled" in notes["transformer.h.0.mlp.c_proj"] and "not scaled" not in notes["transformer.h.0.mlp.c_fc"]
 
 
 def test_tuning_that_makes_the_model_worse_is_dropped(monkeypatch):

@@ -84,7 +84,12 @@ def load_model(
     # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user
     # chose: most CPUs are slow in anything else.
     dtype = None if kwargs.get("dtype") or kwargs.get("torch_dtype") else torch.float32
-    if recipe.layer_wise is None and recipe.method != Method.BEST and _is_too_large(model_class, config, hub_options):
+    if recipe.layer_wise is None and _is_too_large(model_class, config, hub_options):
+        if recipe.method == Method.BEST:
+            raise ValueError(
+                f"{name} is too large for the free memory, and the method best can't work layer by layer. "
+                "Use the method gptq, or use_layer_wise=False (--no-layer-wise) to try all the same."
+            )
         say_once(f"{name} is quantized layer by layer from its files, because memory is short.")
         quantization_config.use_layer_wise = True
     if not quantization_config.use_layer_wise:

@@ -44,7 +44,7 @@ class Block:
     dtype: torch.dtype  # What its norms and biases will be stored as.
     folds: list[Fold] = field(default_factory=list)
     influences: dict[Site, Influence] = field(default_factory=dict)
-    # Why a site has no solution, if not because no token reached it.
+    # For the report: why a site got less than the method's all, if not because no token reached it.
     reasons: dict[Site, str] = field(default_factory=dict)
 
     def gather(self, sites: Sequence[Site], token_weights: dict[Site, torch.Tensor] | None = None) -> list[Inputs]:

@@ -177,4 +177,4 @@ class Walk:
                 )
             else:
                 note = f"no calibration token reached experts {', '.join(missed)}, which are rounded to nearest"
-                yield Finished(site, weights, str(method), note if missed else None)
+                yield Finished(site, weights, str(method), note if missed else block.reasons.get(site))

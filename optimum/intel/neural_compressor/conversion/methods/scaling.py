@@ -19,6 +19,7 @@ def awq(block: Block, recipe: Recipe) -> Solutions:
     gathered = block.gather(list(block.schemes))
     if recipe.options.scale:
         fold_scales(block, gathered, lambda _, problem: search_scales(problem))
+        _report_unscaled(block, gathered)
     return _round(block, gathered, recipe.scale_dtype, recipe.options.clip)
 
 
@@ -27,6 +28,7 @@ def teq(block: Block, recipe: Recipe) -> Solutions:
     assert isinstance(options, TeqOptions)
     train = partial(train_scales, steps=options.steps, learning_rate=options.learning_rate)
     fold_scales(block, gathered := block.gather(list(block.schemes)), lambda _, problem: train(problem))
+    _report_unscaled(block, gathered)
     return _round(block, gathered, recipe.scale_dtype, recipe.search)
 
 
@@ -46,6 +48,12 @@ def fold_scales(block: Block, gathered: list[Inputs], choose: Callable[[Fold, Pr
     for fold, scales in zip(folds, chosen, strict=True):
         fold.apply(scales)
         inputs_of[fold.users[0]].hessian.div_(scales[fold.channels]).div_(scales[fold.channels, None])
+
+
+def _report_unscaled(block: Block, gathered: list[Inputs]) -> None:
+    for site, matrix in (user for inputs in gathered for user in inputs.users):
+        if matrix.column_scales is None:
+            block.reasons[site] = "not scaled, since nothing before it can take in a scale"
 
 
 def _round(block: Block, gathered: list[Inputs], scale_dtype: torch.dtype, clip: bool) -> Solutions:
