@@ -38,7 +38,7 @@ def test_their_options_arrive():
     rtn = recipe_of(theirs.RTNConfig(dtype="int8", use_sym=False, group_size=-1, use_mse_search=True))
     assert (rtn.scheme, rtn.search) == (Scheme(8, -1, False), True)
     assert recipe_of(theirs.RTNConfig(quant_lm_head=True)).embedding_scheme.bits == 8
-    plain = GptqOptions(act_order=False, static_groups=False, search=False)
+    plain = GptqOptions(act_order=False, static_groups=False, search=False, scale=False)
     assert recipe_of(theirs.GPTQConfig()).options == plain
     gptq = recipe_of(theirs.GPTQConfig(act_order=True, percdamp=0.2, block_size=16, true_sequential=True))
     assert gptq.options == replace(
