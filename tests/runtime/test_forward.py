@@ -70,6 +70,7 @@ def test_generating_past_the_context_raises(native_model):
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
 def test_speculation_gives_the_greedy_answer(model_type, native_model, notices):
     model, ids = native_model(model_type), token_ids(1, 6).repeat(1, 3)
+    model.generation_config.eos_token_id = 999  # Never met, but Transformers 5.5 can't look prompts up without one.
     greedy = model.generate(ids, max_new_tokens=30)
     assert torch.equal(model.generate(ids, max_new_tokens=30, prompt_lookup_num_tokens=4), greedy)
     assistant = native_model(model_type, {"bits": 8})

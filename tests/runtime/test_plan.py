@@ -30,8 +30,9 @@ def worst_rows(values, reference):
 @pytest.mark.parametrize("name", MODELS)
 def test_both_paths_give_the_same_logits(name, native_model, on_both_paths):
     model_type, overrides = MODELS[name]
-    model = native_model(model_type, **overrides)
-    assert worst_rows(*on_both_paths(lambda: prompt_then_steps(model, token_ids(2, 48)))) < 3e-3
+    # A model each: in Transformers 5.5, a dynamic rotary table stays as the longest sequence left it.
+    models = [native_model(model_type, **overrides) for _ in range(2)]
+    assert worst_rows(*on_both_paths(lambda: prompt_then_steps(models.pop(), token_ids(2, 48)))) < 3e-3
 
 
 @pytest.mark.parametrize("isa", VECTOR_ISAS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from .sites import find_sites
 from .state import cast
 
 # Given this, Transformers loads nothing. It rewrites only what it must convert, such as experts, into `offload_folder`.
-ON_DISK = {"": "disk"}
+# Transformers 5.5 says where the weights are only if the map has two places, so an empty one is added.
+ON_DISK = {"": "disk", "optimum_inc_nothing": "cpu"}
+warnings.filterwarnings("ignore", ".*optimum_inc_nothing")
 # Beside the float weights: the packed ones, statistics and hidden states.
 OVERHEAD_SHARE, OVERHEAD_BYTES = 0.75, 1 << 30
 
