@@ -6,7 +6,8 @@
 // into L1 and run every tile over it. Both do the same arithmetic in the same order, so a row's result does not depend
 // on its batch.
 
-constexpr int kFewRows = 4;
+// With 16 registers, the sums of more than four rows leave none for unpacking.
+constexpr int kFewRows = kRegisters == 32 ? 2 * kTileRows : 4;
 constexpr int kStretchInputs = 512;
 constexpr int kSpanSteps = kSpan / 8;  // A step is 8 inputs.
 
@@ -172,36 +173,39 @@ struct RoundedProduct {
   template <int kRows, bool kUsual>
   static __attribute__((noinline)) void few_rows(const Panel panel, int64_t group_blocks, const Activations x,
                                                  float* __restrict sums) {
-    constexpr int kVectors = few_rows_vectors(kRows);
     constexpr int kSteps = !kUsual && kWholeSteps ? 1 : kSpanSteps * streams_of(kBits) / kBits;
-    const int64_t steps = x.block / 8;
+    const int64_t steps = x.block / 8, row_blocks = x.width / x.block;
     const uint8_t* header = panel.headers;
-    const int8_t* codes = x.codes;
-    const Block* blocks = x.blocks;
-    for (uint64_t first_step = 0, left = group_blocks; first_step < x.width / 8; first_step += steps) {
+    for (uint64_t block = 0, first_step = 0, left = group_blocks; block < row_blocks; ++block, first_step += steps) {
       __builtin_prefetch(header + kPrefetchBytes);
       __builtin_prefetch(header + kPrefetchBytes + 64);
-      INC_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
-        const auto weights = [&](uint64_t step, int quad, int vector, int plane) __attribute__((always_inline)) {
-          // The panel as if it began at this step.
-          Panel rest = panel;
-          rest.lines = kSteps == 1 ? panel.line<kBits>(0, (first_step + step) * (kBits / 4))
-                                   : panel.lines + (first_step + step) * (kLine / kSteps);
-          const int offset = (first + vector) * kVectorBytes;
-          const Piece& piece = kQuadsOf<kBits>[quad].pieces[0];
-          if (offset % 64 == 0 && plane == 0 && piece.shift == 0) {  // Once for each cache line.
-            __builtin_prefetch(rest.line<kBits>(0, piece.line) + offset + prefetch_bytes(kBits));
-          }
-          return unpack(rest, 0, quad, first + vector, plane);
-        };
-        const auto factors = [&](int vector) __attribute__((always_inline)) {
-          return load_factors(panel, kUsual ? kFloat16 : panel.scale_type, header, first + vector);
-        };
-        Unpacked::template add_block<kRows, kVectors, kSteps>(weights, factors, steps, codes, blocks,
-                                                              sums + first * kLanes);
-      }
-      codes += steps * 8 * kRows;
-      blocks += kRows;
+      const auto add_tile = [&](auto rows, int row) __attribute__((always_inline)) {
+        constexpr int kVectors = few_rows_vectors(rows);
+        const int8_t* codes = x.codes + row * x.width + first_step * 8 * rows;
+        const Block* blocks = x.blocks + row * row_blocks + block * rows;
+        INC_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
+          const auto weights = [&](uint64_t step, int quad, int vector, int plane) __attribute__((always_inline)) {
+            // The panel as if it began at this step.
+            Panel rest = panel;
+            rest.lines = kSteps == 1 ? panel.line<kBits>(0, (first_step + step) * (kBits / 4))
+                                     : panel.lines + (first_step + step) * (kLine / kSteps);
+            const int offset = (first + vector) * kVectorBytes;
+            const Piece& piece = kQuadsOf<kBits>[quad].pieces[0];
+            if (row == 0 && offset % 64 == 0 && plane == 0 && piece.shift == 0) {  // Once for each cache line.
+              __builtin_prefetch(rest.line<kBits>(0, piece.line) + offset + prefetch_bytes(kBits));
+            }
+            return unpack(rest, 0, quad, first + vector, plane);
+          };
+          const auto factors = [&](int vector) __attribute__((always_inline)) {
+            return load_factors(panel, kUsual ? kFloat16 : panel.scale_type, header, first + vector);
+          };
+          Unpacked::template add_block<rows, kVectors, kSteps>(weights, factors, steps, codes, blocks,
+                                                               sums + row * kPanel + first * kLanes);
+        }
+      };
+      add_tile(std::integral_constant<int, std::min(kRows, kTileRows)>{}, 0);
+      // The second tile unpacks the block again, so that memory is read at an even pace.
+      if constexpr (kRows > kTileRows) add_tile(std::integral_constant<int, kRows - kTileRows>{}, kTileRows);
       if (--left == 0) left = group_blocks, header += panel.header_bytes;
     }
   }

@@ -44,7 +44,7 @@ def random_case(seed):
     )
     scheme = Scheme(BITS[seed % len(BITS)], group, choose.random() < 0.5)
     weight = random_weight(scheme, choose.choice([1, 2, 31, 32, 33, 100]), inputs, choose.choice(FLOAT_TYPES), seed)
-    rows = choose.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 40, *[270] * (inputs < 600)])
+    rows = choose.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16, 40, *[270] * (inputs < 600)])
     torch.manual_seed(seed)
     return weight, torch.randn(rows, inputs) * torch.rand(inputs) ** -0.5, torch.randn(weight.outputs)
 
@@ -126,7 +126,7 @@ def test_a_row_gives_the_same_result_in_any_batch_and_on_any_number_of_threads(i
     alone = torch.cat([matrix.linear(row[None]) for row in x])
     for threads in (1, 2, 3, 5):
         with using_threads(threads):
-            for rows in (2, 4, 5, 13):
+            for rows in range(2, 14):
                 torch.testing.assert_close(matrix.linear(x[:rows]), alone[:rows], rtol=0, atol=1e-5)
 
 
