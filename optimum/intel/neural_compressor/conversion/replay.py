@@ -101,7 +101,7 @@ def replay(
 
     hooks = [block.register_forward_pre_hook(stop, with_kwargs=True, prepend=True) for block in blocks]
     passes = [greenlet(partial(run_through, batch)) for batch in batches]
-    spills = [spill_folder and Spill(spill_folder) for _ in batches]
+    spills = [Spill(spill_folder) if spill_folder else None for _ in batches]
     calls: list[Call | None] = [None] * len(batches)
     try:
         here = list(range(len(batches)))

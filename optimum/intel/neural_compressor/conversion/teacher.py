@@ -24,7 +24,7 @@ def note_predictions(
     new = replace(recipe.calibration, samples=-(-len(samples) // 2), seed=recipe.calibration.seed + 1)
     new = replace(new, length=max(map(len, samples)))
     samples = [*samples, *write_samples(model, tokenizer, replace(recipe, calibration=new), sites, team)]
-    own = {}
+    own: Tensors = {}
     for index in team.progress(team.own(range(len(samples))), "Noting the float predictions", "window"):
         logits = run(model, samples[index][None]).logits[0]
         values, ids = logits.topk(min(KEPT_TOKENS, logits.shape[-1] // 2))
