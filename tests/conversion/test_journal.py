@@ -136,7 +136,7 @@ def test_a_folder_of_the_users_is_not_taken_for_work(tmp_path):
 
 def test_bad_input_that_shows_late_leaves_nothing_in_the_way_of_its_cure(tmp_path):
     model = tiny_model("llama")
-    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = 1e7
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = 1e12  # Too large for input scales to take up.
     with pytest.raises(ValueError, match="scale_dtype='fp32'"):
         quantize(tmp_path / "out", model)
     assert quantize(tmp_path / "out", model, scale_dtype="fp32")
