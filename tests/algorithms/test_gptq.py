@@ -82,3 +82,17 @@ def test_a_huge_token_counts_as_three_ordinary_ones_in_norm():
     x = torch.eye(9)
     x[0] *= 1000
     torch.testing.assert_close(hessian_of(x).diagonal() * 9, torch.tensor([9.0] + [1.0] * 8))
+
+
+@pytest.mark.parametrize("tokens", [96, 192])
+def test_correlations_that_few_tokens_show_are_distrusted(tokens):
+    weight, x = torch.randn(48, 192), torch.randn(4000, 192) + torch.randn(4000, 8) @ torch.randn(8, 192) / 3
+    hessian = Hessian(192)
+    hessian.add(x[:tokens])
+    trusting, wary = (
+        output_error(gptq(weight, hessian.matrix(share), SCHEME, torch.float16, GptqOptions()), weight, x[tokens:])
+        for share in (0, hessian.shrinkage_for_few_tokens())
+    )
+    assert wary < 0.8 * trusting
+    hessian.add(x[tokens:])
+    assert hessian.shrinkage_for_few_tokens() == 0

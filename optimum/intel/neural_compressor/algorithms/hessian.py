@@ -5,6 +5,7 @@ import torch
 # A few tokens carry activations hundreds of times the usual size, and would be all that the statistics saw.
 LARGEST_TOKEN, LARGEST_WEIGHTED = 3.0, 4.0  # times the median norm
 BAND = 256
+ENOUGH_TOKENS_PER_INPUT = 6
 
 
 def capped(x: torch.Tensor, largest: float = LARGEST_TOKEN) -> torch.Tensor:
@@ -31,6 +32,10 @@ class Hessian:
             last = first + BAND
             self.lower[first:last, :last].addmm_(x[:, first:last].T, x[:, :last])
         self.tokens += int(x.norm(dim=1).count_nonzero())  # Some mixtures send an expert zeros, not nothing.
+
+    def shrinkage_for_few_tokens(self) -> float:
+        """Few tokens for each input show correlations that other text lacks, and GPTQ would rely on them."""
+        return max(0, len(self.lower) / max(self.tokens, 1) - 1 / ENOUGH_TOKENS_PER_INPUT) ** 0.5
 
     def matrix(self, shrinkage: float = 0) -> torch.Tensor:
         """[inputs, inputs], with the diagonal larger by the share `shrinkage`."""

@@ -40,7 +40,7 @@ class Block:
     schemes: dict[Site, Scheme]  # Its sites that are to be quantized. They start as float, and watched.
     calls: list[Call]  # This rank's share of the batches, as they come from the quantized blocks before.
     team: Team
-    shrinkage: float  # How far to distrust the correlations that the text shows.
+    shrinkage: float  # How far, at least, to distrust the correlations that the text shows.
     dtype: torch.dtype  # What its norms and biases will be stored as.
     folds: list[Fold] = field(default_factory=list)
     influences: dict[Site, Influence] = field(default_factory=dict)
@@ -58,7 +58,8 @@ class Block:
             hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs)
             self.team.sum_(hessian.lower)
             hessian.tokens = int(self.team.total(hessian.tokens))
-            gathered.append(Inputs([users[index] for index in indices], hessian.matrix(self.shrinkage)))
+            shrinkage = max(self.shrinkage, hessian.shrinkage_for_few_tokens())
+            gathered.append(Inputs([users[index] for index in indices], hessian.matrix(shrinkage)))
         return gathered
 
     def solve(
