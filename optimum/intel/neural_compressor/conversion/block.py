@@ -66,12 +66,7 @@ class Block:
         self, sites: Sequence[Site], gathered: list[Inputs], quantize: Callable[[Inputs], list[QuantizedWeight]]
     ) -> Solutions:
         """`quantize` gives a weight for each user of the inputs."""
-
-        def quantize_in_trim_heap(inputs: Inputs) -> list[QuantizedWeight]:
-            trim_heap()  # The step before left holes, too small for the squares that come now.
-            return quantize(inputs)
-
-        results = self.team.share(gathered, [inputs.work for inputs in gathered], quantize_in_trim_heap)
+        results = self.team.share(gathered, [inputs.work for inputs in gathered], quantize)
         solved = {
             matrix: weight
             for inputs, weights in zip(gathered, results, strict=True)

@@ -30,6 +30,7 @@ class Team:
 
     def share(self, jobs: Sequence[Item], costs: Sequence[float], do: Callable[[Item], Result]) -> list[Result]:
         """Each job is done by one rank, so that all end at about the same time, and every rank gets all results."""
+        trim_heap()  # So that the first job, too, starts without the holes that earlier work left.
         loads, own = [0.0] * self.size, {}
         for index in sorted(range(len(jobs)), key=lambda index: -costs[index]):
             rank = loads.index(min(loads))

@@ -12,7 +12,6 @@ from ...weight import QuantizedWeight, is_finite
 from ..block import Block, Inputs, Solutions
 from ..errors import naming
 from ..folds import Fold
-from ..heap import trim_heap
 
 
 def awq(block: Block, recipe: Recipe) -> Solutions:
@@ -39,7 +38,6 @@ def fold_scales(block: Block, gathered: list[Inputs], choose: Callable[[Fold, Pr
     folds = [fold for fold in block.folds if fold.users[0] in inputs_of]
 
     def scales_of(fold: Fold) -> torch.Tensor:
-        trim_heap()
         weights = [(site.floats()[0], block.schemes[site]) for site in fold.users]
         with naming(fold.users[0]):
             if not is_finite(hessian := inputs_of[fold.users[0]].hessian):
