@@ -1,0 +1,1 @@
+"""Compression while training: `INCTrainer`, and one part for each technique."""

@@ -1,0 +1,70 @@
+"""The trainer's checkpoints: Transformers' own, with the techniques' state, and whole or not there at all."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+
+from .compression import Compression
+from .saving import place_checkpoint
+
+STAGING = ".optimum-inc-checkpoint"
+
+
+class CheckpointingTrainer(Trainer):
+    compression: Compression
+    _staging: Path | None = None
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run_folder, name = Path(self._get_output_dir(trial)), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        staged, should_save = run_folder / STAGING / name, self.args.should_save
+        if should_save:
+            shutil.rmtree(staged.parent, ignore_errors=True)  # What a killed run left.
+            staged.mkdir(parents=True)
+        self.accelerator.wait_for_everyone()
+        self._staging = staged.parent
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self._staging = None
+        self.compression.save_state(staged, should_save)
+        if self.state.best_model_checkpoint == str(staged):
+            self.state.best_model_checkpoint = str(run_folder / name)
+        self.accelerator.wait_for_everyone()
+        if should_save:
+            self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
+            (staged / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # A pickle, which resuming does not read.
+            (staged / "training_args.json").write_text(self.args.to_json_string(), encoding="utf-8")
+            place_checkpoint(staged, run_folder / name)
+            rotate_checkpoints(
+                output_dir=str(run_folder),
+                save_total_limit=self.args.save_total_limit,
+                best_model_checkpoint=self.state.best_model_checkpoint,
+                use_mtime=True,
+            )
+        self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(run_folder / name))
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self.compression.load_state(Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self.compression.load_state(Path(self.state.best_model_checkpoint))
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        # A model that is not yet pruned would always win.
+        is_settled = all(technique.is_settled() for technique in self.compression.techniques)
+        return is_settled and super()._determine_best_metric(metrics, trial)

@@ -1,0 +1,68 @@
+"""Putting checkpoints and the final model in place, so that a kill never leaves one that is half written."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..checkpoint.manifest import FACTS_FILE, FORMAT_VERSION
+from ..version import __version__
+
+# What an earlier model may have left that would be loaded in place of the new weights.
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.*")
+
+
+def place_checkpoint(staged: Path, target: Path) -> None:
+    """The folder around `staged` is removed."""
+    _flush(staged)
+    if target.exists():
+        target.rename(staged.with_name("replaced"))
+    staged.rename(target)
+    shutil.rmtree(staged.parent)
+
+
+def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], folder: str | os.PathLike[str]) -> None:
+    """`folder` may hold checkpoints and logs, which stay. `parts` go into inc_config.json."""
+    target = Path(folder).expanduser()
+    if target.is_file():
+        raise NotADirectoryError(f"The output {folder} is a file: give a folder.")
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=target) as scratch:
+        staged = Path(scratch, "new")
+        model.save_pretrained(staged)
+        if processor is not None:
+            processor.save_pretrained(staged)
+        _write_facts(staged, parts)
+        _flush(staged)
+        # Nothing loads without config.json, so a mix of two models is never taken for one.
+        for path in [target / "config.json", *(path for pattern in WEIGHT_FILES for path in target.glob(pattern))]:
+            path.unlink(missing_ok=True)
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
+            if path.is_dir():
+                shutil.rmtree(target / path.name, ignore_errors=True)
+            path.replace(target / path.name)
+
+
+def _write_facts(folder: Path, parts: dict[str, dict[str, Any]]) -> None:
+    path = folder / FACTS_FILE
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "optimum_inc_version": __version__,
+        "torch_version": torch.__version__,
+        "transformers_version": transformers.__version__,
+    }
+    facts |= json.loads(path.read_bytes()) if path.exists() else {}
+    facts |= {name: (facts.get(name) or {}) | part for name, part in parts.items()}  # type: ignore[operator]
+    facts["files"] = sorted({*os.listdir(folder), FACTS_FILE})
+    path.write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
+
+
+def _flush(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,233 @@
+"""`INCTrainer` and `INCSeq2SeqTrainer`: Transformers' trainers, with pruning, distillation and quantization."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Seq2SeqTrainer
+
+from .checkpoints import CheckpointingTrainer
+from .compression import ORDER, Compression
+from .ranks import whole
+from .saving import save_final
+from .technique import Batch, Inputs, Run, Technique
+
+# The module and class of each. They are imported when used.
+TECHNIQUES = {
+    "pruning": ("pruning.technique", "Pruning"),
+    "distillation": ("distillation", "Distillation"),
+    "quantization": ("quantization.technique", "AwareTraining"),
+}
+IGNORED_LABEL = -100
+
+
+class INCTrainer(CheckpointingTrainer):
+    """The configs take effect at `train()`. `save_model` writes the compressed model; checkpoints stay float."""
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Any = None,
+        compute_loss_func: Any = None,
+        compute_metrics: Any = None,
+        callbacks: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: Any = None,
+        pruning_config: Any = None,
+        distillation_config: Any = None,
+        task: str | None = None,
+        tokenizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
+            raise ValueError("Give processing_class or tokenizer, not both.")
+        self.task, self.compression = task, Compression()
+        self.quantization_config = quantization_config
+        self.pruning_config = pruning_config
+        self.distillation_config = distillation_config
+        self._new_techniques()  # A config of the wrong kind is refused at once.
+        self._uses_cache = getattr(getattr(model, "config", None), "use_cache", None)  # Trainer turns it off.
+        super().__init__(
+            model=model,
+            args=args,
+            data_collator=data_collator,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=tokenizer if processing_class is None else processing_class,
+            model_init=model_init,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            callbacks=[self.compression, *(callbacks or ())],
+            optimizers=optimizers,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+            **kwargs,
+        )
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._is_resumed = bool(resume_from_checkpoint)
+        if self.model_init is None:
+            self._prepare(self.model)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        self._uses_cache = getattr(getattr(model, "config", None), "use_cache", None)
+        if getattr(self, "is_in_train", False):
+            self.compression.techniques = []
+            self._prepare(model.to(self.args.device) if self.place_model_on_device else model)
+        return model
+
+    def compute_loss(
+        self, model: Any, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """In evaluation it is the task's loss alone."""
+        columns = {name: inputs[name] for name in self._columns() if name in inputs}
+        inputs = {name: value for name, value in inputs.items() if name not in columns}
+        techniques = self.compression.techniques
+        if not (techniques and model.training):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        for technique in techniques:
+            technique.before_forward()
+        # Some models' losses are means, and others' are shares of the whole update. Given only this batch's count, all
+        # are means, which the techniques can mix. The share is applied afterwards.
+        own_items, ranks, share = None, 1, 1.0
+        if num_items_in_batch is not None:
+            total, count = torch.as_tensor(num_items_in_batch), self._count_labels(inputs)
+            own_items = torch.full_like(total, max(count, 1))
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            share = ranks * count / max(float(total.max()), 1)
+        if all(each.needs_labels for each in techniques) or any(name in inputs for name in self.label_names):
+            loss, outputs = super().compute_loss(model, dict(inputs), True, own_items)
+        else:
+            loss, outputs = torch.zeros((), device=self.args.device), model(**inputs)
+        loss = loss.mean() / ranks
+        for technique in techniques:
+            loss = technique.loss(loss, Batch(inputs, columns, outputs))
+        return (loss * share, outputs) if return_outputs else loss * share
+
+    def prediction_step(self, model: Any, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
+        inputs = {name: value for name, value in inputs.items() if name not in self._columns()}
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def final_model(self) -> Any:
+        """What `save_model` writes: a new model on the CPU, cut and quantized. Every rank must call it."""
+        if waiting := [f"{technique.name}_config" for technique in self._new_techniques()]:
+            raise ValueError(f"{' and '.join(waiting)} has not taken effect yet: call train() first.")
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        state = {name: whole(tensor) for name, tensor in model.state_dict().items()}
+        final = self.compression.export(model, state, self.processing_class)
+        if self._uses_cache is not None:
+            final.config.use_cache = self._uses_cache
+        return final
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        configs = [getattr(self, f"{name}_config") for name in ORDER]
+        if self._staging is not None or all(config is None for config in configs):
+            return super().save_model(output_dir, _internal_call)
+        final = self.final_model()
+        if self.args.should_save:
+            parts = {name: each.facts() if (each := self.compression.find(name)) else {} for name in ORDER}
+            save_final(final, self.processing_class, parts, output_dir or self.args.output_dir)
+        self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _new_techniques(self) -> list[Technique]:
+        """Those whose config is given, and which are not at work yet."""
+        return [
+            getattr(importlib.import_module(f"{__package__}.{module}"), class_name)(config)
+            for name, (module, class_name) in TECHNIQUES.items()
+            if (config := getattr(self, f"{name}_config")) is not None and not self.compression.find(name)
+        ]
+
+    def _prepare(self, model: Any) -> None:
+        if not (techniques := self._new_techniques()):
+            return
+        if self.train_dataset is None:
+            raise ValueError("Training needs a train_dataset.")
+        is_fsdp_1 = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version == 1
+        if is_fsdp_1 or self.is_deepspeed_enabled:
+            raise ValueError(
+                f"{'FSDP version 1' if is_fsdp_1 else 'DeepSpeed'} is not supported, since it hides the layers' "
+                "weights: use DDP or FSDP version 2."
+            )
+        before = set(model.parameters())
+        columns = frozenset(self._columns()).intersection(next(self._batches(model), ()))
+
+        def batches() -> Iterator[Inputs]:
+            return ({k: v for k, v in inputs.items() if k not in columns} for inputs in self._batches(model))
+
+        run = Run(self.args, self.processing_class, batches, columns, self._is_resumed)
+        for technique in techniques:
+            self.compression.add(technique, model, run)
+        if self.optimizer is not None and (added := [p for p in model.parameters() if p not in before]):
+            if self.lr_scheduler is not None and not self._created_lr_scheduler:
+                raise ValueError(
+                    "Quantization adds parameters that the given scheduler lacks: give the optimizer alone."
+                )
+            self.optimizer.add_param_group({"params": added, "weight_decay": 0.0})
+
+    def _batches(self, model: Any) -> Iterator[Inputs]:
+        loader = DataLoader(
+            self.train_dataset,
+            self.args.per_device_train_batch_size,
+            shuffle=not isinstance(self.train_dataset, IterableDataset),
+            collate_fn=self._get_collator_with_removed_columns(self.data_collator),
+            generator=torch.Generator().manual_seed(self.args.seed),
+        )
+        for inputs in loader:
+            yield send_to_device(dict(inputs), next(model.parameters()).device)
+
+    def _columns(self) -> list[str]:
+        return [name for each in (*self.compression.techniques, *self._new_techniques()) for name in each.columns]
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns += [name for name in self._columns() if name not in self._signature_columns]
+
+    def _count_labels(self, inputs: Inputs) -> int:
+        """As Trainer counts them for `num_items_in_batch`."""
+        labels = inputs["labels"][..., 1:] if getattr(self, "_loss_shifts_labels", False) else inputs["labels"]
+        return int(inputs.get("shift_labels", labels).ne(IGNORED_LABEL).sum())
+
+
+class INCSeq2SeqTrainer(INCTrainer, Seq2SeqTrainer):
+    """Evaluates with `generate` when `predict_with_generate` is set."""
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        max_length: int | None = None,
+        num_beams: int | None = None,
+        **gen_kwargs: Any,
+    ) -> dict[str, float]:
+        gen_kwargs |= _given(max_length=max_length, num_beams=num_beams)
+        return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **gen_kwargs)
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        max_length: int | None = None,
+        num_beams: int | None = None,
+        **gen_kwargs: Any,
+    ) -> Any:
+        gen_kwargs |= _given(max_length=max_length, num_beams=num_beams)
+        return super().predict(test_dataset, ignore_keys, metric_key_prefix, **gen_kwargs)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
