@@ -1,36 +1,51 @@
-"""`INCModelForCausalLM`: loads float and quantized models, and quantizes while loading."""
+"""`INCModel` and its subclasses, one for each task. They give Transformers models, not wrappers."""
 
-import copy
-import logging
 import os
 from typing import Any
 
-import torch
 import transformers
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from .auto import SavedConfig, check_config, quantize_in_place
-from .checkpoint.manifest import is_ours
-from .configuration.recipe import Method
-from .conversion.errors import check_device, check_float_config
-from .conversion.journal import scratch_folder
-from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
-from .conversion.team import current_team
-from .notices import say_once
-from .text.tokenizer import find_tokenizer
-
-HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+from .loading import count_parameters as count_parameters
+from .loading import load_model as load_model
+from .loading import load_on_disk as load_on_disk
+from .loading import read_config as read_config
+from .loading import saved_class as saved_class
 
 
-class INCModelForCausalLM:
-    """`from_pretrained` returns the Transformers model itself, so everything that takes one takes it."""
+class INCModel:
+    """`from_pretrained` and the constructor return the Transformers model itself, so all that takes one takes it."""
 
-    auto_model_class = AutoModelForCausalLM
-    export_feature = "text-generation"
+    auto_model_class: Any = transformers.AutoModel
+    export_feature = "feature-extraction"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError(f"Use {type(self).__name__}.from_pretrained(...), which returns a Transformers model.")
+    def __new__(
+        cls,
+        model: Any,
+        config: Any = None,
+        model_save_dir: Any = None,
+        q_config: Any = None,
+        inc_config: Any = None,
+        *,
+        generation_config: Any = None,
+    ) -> Any:
+        if not isinstance(model, transformers.PreTrainedModel):
+            raise TypeError(
+                f"{cls.__name__}(...) takes a Transformers model, not {type(model).__name__}. "
+                f"For a folder or a Hub name, use {cls.__name__}.from_pretrained(...)."
+            )
+        if q_config is not None:
+            raise ValueError("q_config is not supported: a quantized model carries its own recipe.")
+        if config is not None and config is not model.config:
+            _check_same_config(config, model.config)
+        if generation_config is not None and not model.can_generate():
+            raise ValueError(f"generation_config would have no effect: {type(model).__name__} does not generate.")
+        given = {"model_save_dir": model_save_dir, "inc_config": inc_config, "generation_config": generation_config}
+        for name, value in given.items():
+            if value is not None or not hasattr(model, name):
+                setattr(model, name, value)
+        if not hasattr(model, "model"):
+            vars(model)["model"] = model  # `setattr` would make it a submodule of itself.
+        return model
 
     @classmethod
     def from_pretrained(
@@ -43,122 +58,76 @@ class INCModelForCausalLM:
         file_name: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Other keywords are those of `AutoModelForCausalLM.from_pretrained`."""
-        if file_name not in (None, "pytorch_model.bin", "model.safetensors"):
-            raise ValueError(f"file_name={file_name!r} is not supported: weights are found by their usual names.")
+        """Other keywords are those of the `from_pretrained` of Transformers' auto classes."""
         if use_auth_token is not None and kwargs.setdefault("token", use_auth_token) is not use_auth_token:
             raise ValueError("Give token or use_auth_token, not both.")
-        return load_model(model_id, cls.auto_model_class, config, quantization_config, **kwargs)
+        return cls(load_model(model_id, cls.auto_model_class, config, quantization_config, file_name, **kwargs))
 
 
-def load_model(
-    name: str | os.PathLike[str], model_class: Any, config: Any = None, quantization_config: Any = None, **kwargs: Any
-) -> Any:
-    """With `model_class` None, the class that saved the model."""
-    name = os.path.expanduser(name)
-    check_device(kwargs.pop("device_map", None), "device_map")
-    hub_options = {option: kwargs[option] for option in HUB_OPTIONS if kwargs.get(option) is not None}
-    if isinstance(config, transformers.PretrainedConfig):
-        kwargs["config"] = config
-    elif config is not None:
-        config = kwargs["config"] = read_config(config, **hub_options)
-    else:
-        config = read_config(name, **hub_options)
-    model_class = model_class or saved_class(config)
+class INCModelForCausalLM(INCModel):
+    auto_model_class = transformers.AutoModelForCausalLM
+    export_feature = "text-generation"
 
-    stored = getattr(config, "quantization_config", None)
-    if quantization_config is None:
-        if stored is None:
-            return _load_whole(name, model_class, **kwargs)
-        if not (is_ours(stored) or isinstance(stored, SavedConfig)):
-            method = dict(stored).get("quant_method")
+
+class INCModelForSeq2SeqLM(INCModel):
+    auto_model_class = transformers.AutoModelForSeq2SeqLM
+    export_feature = "text2text-generation"
+
+
+class INCModelForVision2Seq(INCModel):
+    auto_model_class = transformers.AutoModelForImageTextToText
+    export_feature = "image-to-text"
+
+
+class INCModelForSequenceClassification(INCModel):
+    auto_model_class = transformers.AutoModelForSequenceClassification
+    export_feature = "text-classification"
+
+
+class INCModelForTokenClassification(INCModel):
+    auto_model_class = transformers.AutoModelForTokenClassification
+    export_feature = "token-classification"
+
+
+class INCModelForQuestionAnswering(INCModel):
+    auto_model_class = transformers.AutoModelForQuestionAnswering
+    export_feature = "question-answering"
+
+
+class INCModelForMaskedLM(INCModel):
+    auto_model_class = transformers.AutoModelForMaskedLM
+    export_feature = "fill-mask"
+
+
+class INCModelForMultipleChoice(INCModel):
+    auto_model_class = transformers.AutoModelForMultipleChoice
+    export_feature = "multiple-choice"
+
+
+class INCModelForImageClassification(INCModel):
+    auto_model_class = transformers.AutoModelForImageClassification
+    export_feature = "image-classification"
+
+
+class INCModelForSpeechSeq2Seq(INCModel):
+    auto_model_class = transformers.AutoModelForSpeechSeq2Seq
+    export_feature = "automatic-speech-recognition"
+
+
+class INCModelForCTC(INCModel):
+    auto_model_class = transformers.AutoModelForCTC
+    export_feature = "automatic-speech-recognition"
+
+
+def _check_same_config(given: Any, own: Any) -> None:
+    """The layers are built already, so another config could not take effect."""
+    if not isinstance(given, transformers.PretrainedConfig):
+        raise TypeError(f"config must be a Transformers config, not {type(given).__name__}.")
+    values = own.to_dict()
+    incidental = ("_name_or_path", "architectures", "dtype", "transformers_version", "quantization_config")
+    for name, value in given.to_dict().items():
+        if name not in incidental and values.get(name) != value:
             raise ValueError(
-                f"{name} was quantized by another tool (quant_method {method!r}), and optimum-inc can't open it."
+                f"config has {name}={value!r}, but the model has {values.get(name)!r}: "
+                "change model.config, or give the config to from_pretrained."
             )
-        return model_class.from_pretrained(name, **kwargs)
-
-    quantization_config = copy.copy(check_config(quantization_config))
-    recipe = quantization_config.recipe()
-    check_float_config(config)
-    tokenizer = find_tokenizer(name, **hub_options) if quantization_config.tokenizer is None else None
-    # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user
-    # chose: most CPUs are slow in anything else.
-    dtype = None if kwargs.get("dtype") or kwargs.get("torch_dtype") else torch.float32
-    if recipe.layer_wise is None and _is_too_large(model_class, config, hub_options):
-        if recipe.method == Method.BEST:
-            raise ValueError(
-                f"{name} is too large for the free memory, and the method best can't work layer by layer. "
-                "Use the method gptq, or use_layer_wise=False (--no-layer-wise) to try all the same."
-            )
-        say_once(f"{name} is quantized layer by layer from its files, because memory is short.")
-        quantization_config.use_layer_wise = True
-    if not quantization_config.use_layer_wise:
-        return quantize_in_place(_load_whole(name, model_class, **kwargs), quantization_config, tokenizer, dtype)
-    with scratch_folder(recipe.work_dir) as scratch:
-        model = load_on_disk(name, model_class, scratch, **kwargs)
-        return quantize_in_place(model, quantization_config, tokenizer, dtype)
-
-
-def load_on_disk(name: str, model_class: Any, scratch: str, **kwargs: Any) -> Any:
-    """The model's matrices stay in their files. `scratch` takes those that Transformers must convert."""
-    # It would warn that they are not in memory.
-    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(quiet := lambda record: False)
-    try:
-        model = _load_whole(name, model_class, **kwargs | {"device_map": dict(ON_DISK), "offload_folder": scratch})
-    finally:
-        logger.removeFilter(quiet)
-    read_on_demand(model)
-    return model
-
-
-def count_parameters(model_class: Any, config: Any, **options: Any) -> int:
-    with torch.device("meta"):
-        is_auto = hasattr(model_class, "from_config")
-        config = copy.deepcopy(config)
-        return (model_class.from_config(config, **options) if is_auto else model_class(config)).num_parameters()
-
-
-def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) -> bool:
-    trust = {"trust_remote_code": hub_options.get("trust_remote_code", False)}
-    is_short = is_memory_short(count_parameters(model_class, config, **trust), config.dtype)
-    return current_team().total(is_short) > 0  # All ranks must work alike.
-
-
-def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
-    try:
-        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options)
-    except Exception as error:  # Each version of huggingface_hub has errors of its own.
-        cause = " ".join(str(error).split())
-        if not os.path.isdir(name):
-            raise OSError(
-                f"{name} is not a folder, and no model of that name could be loaded from the Hub: {cause}"
-            ) from error
-        if not os.path.exists(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
-            raise FileNotFoundError(f"{name} holds no model: it has no config.json.") from error
-        raise ValueError(f"The config.json of {name} can't be read: {cause}") from error
-
-
-def saved_class(config: Any) -> Any:
-    for architecture in config.architectures or ():
-        if model_class := getattr(transformers, architecture, None):
-            return model_class
-    raise ValueError(f"The task of {config.name_or_path} is not in its config.json: give it with --task.")
-
-
-def _load_whole(name: str, model_class: Any, **kwargs: Any) -> Any:
-    allows_other_sizes = kwargs.pop("ignore_mismatched_sizes", False)
-    try:
-        model, found = model_class.from_pretrained(
-            name, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
-        )
-    except SafetensorError as error:
-        raise ValueError(f"{name} is damaged: its weights can't be read ({error}).") from error
-    if found["mismatched_keys"] and not allows_other_sizes:
-        key, stored, expected = min(found["mismatched_keys"])
-        raise ValueError(f"{name} is damaged: {key} is {list(stored)}, but config.json makes it {list(expected)}.")
-    if missing := sorted(found["missing_keys"]):
-        raise ValueError(
-            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}: "
-            "it is damaged, or made for another task."
-        )
-    return model

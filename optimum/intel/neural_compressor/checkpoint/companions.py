@@ -1,0 +1,70 @@
+"""The files beside a model that decide what goes into it, and what is made of its outputs."""
+
+import json
+import os
+import shutil
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub.utils import validate_repo_id
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+
+from ..notices import say_once
+from .weight_files import find_file, find_weight_file
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+MORE_PROCESSOR_FILES = ("video_preprocessor_config.json", "chat_template.json")
+# What sentence-transformers reads. Without them it pools by the mean and does not normalize, whatever the model is.
+MODULES_FILE = "modules.json"
+SENTENCE_FILES = ("config_sentence_transformers.json", "sentence_bert_config.json")
+
+
+def copy_companions(source: str | os.PathLike[str], staged: Path, **hub_options: Any) -> None:
+    """From a folder or a Hub name. Files that `staged` has already stay as they are."""
+    if not os.path.isdir(source):
+        try:
+            validate_repo_id(os.fspath(source))
+        except ValueError:  # The model was made in memory, or its folder is gone.
+            return
+    try:
+        files = _find(source, PROCESSOR_FILES, hub_options)
+        if files:
+            files |= _find(source, MORE_PROCESSOR_FILES, hub_options)
+        files |= _sentence_files(source, hub_options)
+    except OSError as error:  # The quantized weights are worth saving all the same.
+        say_once(f"the processor and pooling files of {source}, if it has any, are not saved: {error}")
+        return
+    for name, path in files.items():
+        if not (target := staged / name).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+
+
+def _sentence_files(source: str | os.PathLike[str], hub_options: dict[str, Any]) -> dict[str, Path]:
+    if not (listing := find_file(source, MODULES_FILE, **hub_options)):
+        return {}
+    files = {MODULES_FILE: listing} | _find(source, SENTENCE_FILES, hub_options)
+    for folder in _module_folders(listing):
+        if (local := Path(source, hub_options.get("subfolder", ""), folder)).is_dir():
+            files |= {f"{folder}/{path.relative_to(local)}": path for path in local.rglob("*") if path.is_file()}
+        elif settings := _find(source, (f"{folder}/config.json",), hub_options):
+            files |= settings
+            names = (f"{folder}/{SAFE_WEIGHTS_NAME}", f"{folder}/{WEIGHTS_NAME}")
+            if weights := find_weight_file(os.fspath(source), names, **hub_options):
+                files[f"{folder}/{weights.path.name}"] = weights.path
+    return files
+
+
+def _module_folders(listing: Path) -> list[PurePosixPath]:
+    try:
+        folders = [PurePosixPath(module["path"]) for module in json.loads(listing.read_bytes())]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{listing} is damaged: it should list modules, each with a path.") from error
+    for folder in folders:
+        if folder.is_absolute() or ".." in folder.parts:
+            raise ValueError(f"{listing} is damaged: the path {folder} leads out of the model's folder.")
+    return [folder for folder in folders if folder.parts]  # The empty path is the model itself.
+
+
+def _find(source: str | os.PathLike[str], names: tuple[str, ...], hub_options: dict[str, Any]) -> dict[str, Path]:
+    return {name: path for name in names if (path := find_file(source, name, **hub_options))}

@@ -1,0 +1,179 @@
+"""Loads float and quantized models of any class, and quantizes while loading."""
+
+import copy
+import logging
+import os
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+
+from .auto import SavedConfig, check_config, quantize_in_place
+from .checkpoint.manifest import is_ours
+from .checkpoint.weight_files import WeightFile, find_weight_file
+from .configuration.recipe import Method
+from .configuration.weight_only import INCWeightQuantizationConfig
+from .conversion.errors import check_device, check_float_config
+from .conversion.journal import scratch_folder
+from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
+from .conversion.team import current_team
+from .notices import say_once
+from .tasks import architecture_for, check_head, is_optional, pooler_options
+from .text.tokenizer import find_tokenizer
+
+HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    model_class: Any,
+    config: Any = None,
+    quantization_config: Any = None,
+    file_name: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """With `model_class` None, the class that saved the model."""
+    name = os.path.expanduser(name)
+    check_device(kwargs.pop("device_map", None), "device_map")
+    hub_options = hub_options_of(kwargs)
+    if isinstance(config, transformers.PretrainedConfig):
+        kwargs["config"] = config
+    elif config is not None:
+        config = kwargs["config"] = read_config(config, **hub_options)
+    else:
+        config = read_config(name, **hub_options)
+    model_class = model_class or saved_class(config)
+    architecture = architecture_for(model_class, config, kwargs.get("trust_remote_code"))
+
+    stored = getattr(config, "quantization_config", None)
+    if quantization_config is not None:
+        quantization_config = copy.copy(check_config(quantization_config))
+        check_float_config(config)
+        if isinstance(quantization_config, INCWeightQuantizationConfig):
+            _plan_memory(name, model_class, config, quantization_config, hub_options)
+    elif not (stored is None or is_ours(stored) or isinstance(stored, SavedConfig)):
+        method = dict(stored).get("quant_method")
+        raise ValueError(
+            f"{name} was quantized by another tool (quant_method {method!r}), and optimum-inc can't open it."
+        )
+
+    file = _find_weights(name, config, file_name, kwargs)
+    if file and architecture:
+        check_head(name, architecture, config, file)
+    if quantization_config is not None:
+        model = _load_and_quantize(name, model_class, quantization_config, **kwargs)
+    elif stored is None:
+        model = _load_whole(name, model_class, **kwargs)
+    else:
+        model = model_class.from_pretrained(name, **pooler_options(architecture, file) | kwargs)
+    model.model_save_dir = file.path.parent if file and quantization_config is None else None
+    return model
+
+
+def hub_options_of(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {option: kwargs[option] for option in HUB_OPTIONS if kwargs.get(option) is not None}
+
+
+def _find_weights(name: str, config: Any, file_name: str | None, kwargs: dict[str, Any]) -> WeightFile | None:
+    """None if the user or the config tells Transformers to look elsewhere."""
+    if file_name in (None, WEIGHTS_NAME, SAFE_WEIGHTS_NAME):
+        elsewhere = kwargs.get("variant") or kwargs.get("gguf_file") or kwargs.get("use_safetensors") is not None
+        if elsewhere or getattr(config, "transformers_weights", None):
+            return None
+        return find_weight_file(name, **hub_options_of(kwargs))
+    raise ValueError(f"file_name={file_name!r} is not supported: weights are found by their usual names.")
+
+
+def _plan_memory(
+    name: str, model_class: Any, config: Any, wanted: INCWeightQuantizationConfig, hub_options: dict[str, Any]
+) -> None:
+    recipe = wanted.recipe()
+    if recipe.layer_wise is None and _is_too_large(model_class, config, hub_options):
+        if recipe.method == Method.BEST:
+            raise ValueError(
+                f"{name} is too large for the free memory, and the method best can't work layer by layer. "
+                "Use the method gptq, or use_layer_wise=False (--no-layer-wise) to try all the same."
+            )
+        say_once(f"{name} is quantized layer by layer from its files, because memory is short.")
+        wanted.use_layer_wise = True
+
+
+def _load_and_quantize(name: str, model_class: Any, wanted: Any, **kwargs: Any) -> Any:
+    has_tokenizer = getattr(wanted, "tokenizer", None) is not None
+    tokenizer = None if has_tokenizer else find_tokenizer(name, **hub_options_of(kwargs))
+    # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user
+    # chose: most CPUs are slow in anything else.
+    dtype = None if kwargs.get("dtype") or kwargs.get("torch_dtype") else torch.float32
+    if not getattr(wanted, "use_layer_wise", None):
+        return quantize_in_place(_load_whole(name, model_class, **kwargs), wanted, tokenizer, dtype)
+    with scratch_folder(wanted.recipe().work_dir) as scratch:
+        model = load_on_disk(name, model_class, scratch, **kwargs)
+        return quantize_in_place(model, wanted, tokenizer, dtype)
+
+
+def load_on_disk(name: str, model_class: Any, scratch: str, **kwargs: Any) -> Any:
+    """The model's matrices stay in their files. `scratch` takes those that Transformers must convert."""
+    # It would warn that they are not in memory.
+    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(quiet := lambda record: False)
+    try:
+        model = _load_whole(name, model_class, **kwargs | {"device_map": dict(ON_DISK), "offload_folder": scratch})
+    finally:
+        logger.removeFilter(quiet)
+    read_on_demand(model)
+    return model
+
+
+def count_parameters(model_class: Any, config: Any, **options: Any) -> int:
+    with torch.device("meta"):
+        is_auto = hasattr(model_class, "from_config")
+        config = copy.deepcopy(config)
+        return (model_class.from_config(config, **options) if is_auto else model_class(config)).num_parameters()
+
+
+def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) -> bool:
+    trust = {"trust_remote_code": hub_options.get("trust_remote_code", False)}
+    is_short = is_memory_short(count_parameters(model_class, config, **trust), config.dtype)
+    return current_team().total(is_short) > 0  # All ranks must work alike.
+
+
+def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options)
+    except Exception as error:  # Each version of huggingface_hub has errors of its own.
+        cause = " ".join(str(error).split())
+        if not os.path.isdir(name):
+            raise OSError(
+                f"{name} is not a folder, and no model of that name could be loaded from the Hub: {cause}"
+            ) from error
+        if not os.path.exists(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
+            raise FileNotFoundError(f"{name} holds no model: it has no config.json.") from error
+        raise ValueError(f"The config.json of {name} can't be read: {cause}") from error
+
+
+def saved_class(config: Any) -> Any:
+    for architecture in config.architectures or ():
+        if model_class := getattr(transformers, architecture, None):
+            return model_class
+    raise ValueError(f"The task of {config.name_or_path} is not in its config.json: give it with --task.")
+
+
+def _load_whole(name: str, model_class: Any, **kwargs: Any) -> Any:
+    allows_other_sizes = kwargs.pop("ignore_mismatched_sizes", False)
+    try:
+        model, found = model_class.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+        )
+    except SafetensorError as error:
+        raise ValueError(f"{name} is damaged: its weights can't be read ({error}).") from error
+    if found["mismatched_keys"] and not allows_other_sizes:
+        key, stored, expected = min(found["mismatched_keys"])
+        raise ValueError(f"{name} is damaged: {key} is {list(stored)}, but config.json makes it {list(expected)}.")
+    if missing := sorted(key for key in found["missing_keys"] if not is_optional(key)):
+        raise ValueError(
+            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}: "
+            "it is damaged, or made for another task."
+        )
+    return model

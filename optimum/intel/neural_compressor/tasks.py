@@ -1,0 +1,70 @@
+"""Whether a model has the task that is asked of it, known before its weights load."""
+
+import copy
+import inspect
+import re
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+from transformers.models.auto.auto_factory import _get_model_class
+
+from .checkpoint.weight_files import WeightFile
+
+# Many published models lack these: a pooler that no head reads, and the mask that speech encoders train with.
+OPTIONAL_WEIGHTS = re.compile(r"^(encoder\.)?pooler\.|masked_spec_embed$")
+
+
+def architecture_for(model_class: Any, config: Any, trust_remote_code: bool | None = None) -> Any:
+    """The class that `model_class` would build, or None if the model's own code decides."""
+    if not hasattr(model_class, "_model_mapping"):
+        return model_class
+    has_own_code = model_class.__name__ in (getattr(config, "auto_map", None) or ())
+    has_class = type(config) in model_class._model_mapping
+    if has_own_code and (trust_remote_code or not has_class):
+        return None
+    if not has_class:
+        raise ValueError(
+            f"{_describe(config.name_or_path, config)}, and the architecture {config.model_type} has no class for "
+            f"{model_class.__name__}: load it with the class of its own task."
+        )
+    return _get_model_class(config, model_class._model_mapping)
+
+
+def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> None:
+    """Transformers would make up the weights of a head that the model was never given."""
+    if architecture.__name__ in (config.architectures or ()) or (stored := file.names()) is None:
+        return
+    with torch.device("meta"):
+        takes_text_config = architecture.config_class is config.sub_configs.get("text_config")
+        model = architecture(copy.deepcopy(config.get_text_config() if takes_text_config else config))
+    if model.base_model is model:
+        return
+    for rule in get_model_conversion_mapping(model):
+        if isinstance(rule, WeightRenaming):
+            stored |= {rule.rename_source_key(key)[0] for key in stored}
+    present = {part for key in stored for part in key.split(".")}
+    for key, _ in model.named_parameters():
+        head = key.partition(".")[0]
+        if head != model.base_model_prefix and head not in present and key not in model.all_tied_weights_keys:
+            raise ValueError(
+                f"{_describe(name, config)}, made for another task: it lacks {key} of {architecture.__name__}. "
+                "Load it with the class of its own task, or train a head first."
+            )
+
+
+def is_optional(key: str) -> bool:
+    return bool(OPTIONAL_WEIGHTS.search(key))
+
+
+def pooler_options(architecture: Any, file: WeightFile | None) -> dict[str, bool]:
+    """The base model under a head for tokens has no pooler, though its class builds one by default."""
+    if not (architecture and file and "add_pooling_layer" in inspect.signature(architecture.__init__).parameters):
+        return {}
+    stored = file.names()
+    return {} if stored is None or any("pooler" in key.split(".") for key in stored) else {"add_pooling_layer": False}
+
+
+def _describe(name: str, config: Any) -> str:
+    return f"{name} is a {(config.architectures or [f'{config.model_type} model'])[0]}"
