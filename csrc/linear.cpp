@@ -3,9 +3,6 @@
 
 namespace inc {
 
-// Below this many multiplications, waking a second thread costs more than it gives.
-constexpr int64_t kSmallestThreadedWork = 1 << 17;
-
 static void subtract_rounded(const Activations& x, int64_t index, float* values) {
   const RoundedRow row = x.row(index);
   for (int64_t first = 0; first < x.width; first += x.block) {

@@ -10,6 +10,9 @@ namespace inc {
 // Rows multiplied at once. More would not spread the cost of unpacking further, and would leave the cache.
 constexpr int kMaxRows = 44 * kTileRows;
 
+// Below this many multiplications, waking a second thread costs more than it gives.
+constexpr int64_t kSmallestThreadedWork = 1 << 17;
+
 // The rows of the next pass, so that all passes are about equal and hold whole tiles.
 inline int64_t rows_in_pass(int64_t left) {
   return std::min(left, ceil_div(ceil_div(left, ceil_div(left, kMaxRows)), kTileRows) * kTileRows);
@@ -23,7 +26,8 @@ struct Linear {
 
 // What is done to activations. Mirrored by weight.py.
 // kTwice rounds what the first rounding lost into a second row: about 15 bits, for twice the arithmetic.
-enum Rounding : int64_t { kNone = 0, kOnce = 1, kTwice = 2 };
+// The last two round whole rows, and only projection.h takes them.
+enum Rounding : int64_t { kNone = 0, kOnce = 1, kTwice = 2, kToken = 3, kStatic = 4 };
 
 // Memory for activations, in the form that a weight takes them.
 class Stage {

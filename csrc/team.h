@@ -49,6 +49,9 @@ class Member {
     wait();
   }
 
+  // For steps that this member takes without the others.
+  Member by_itself() const { return {team_, 0, 1}; }
+
   const int index, count;
 
  private:

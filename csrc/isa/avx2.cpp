@@ -33,6 +33,31 @@ struct Dot {
   }
 };
 
+// Whole rows are multiplied as 16-bit values: a quad's even inputs, then its odd ones. Nothing can saturate.
+struct WholeDot {
+  static constexpr int kCodeBytes = 2;
+
+  static INC_INLINE Ints weights(const uint8_t* line, int odd) {
+    const __m256i bytes = load<__m256i>(line);
+    static const Ints kLowBytes = Ints{} + 0x00ff00ff;
+    Ints even;
+    if (!odd) asm("vpand %2, %1, %0" : "=x"(even) : "x"(bytes), "m"(kLowBytes));  // No register is left for the mask.
+    return odd ? (Ints)_mm256_srli_epi16(bytes, 8) : even;
+  }
+  static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
+    Ints pairs;
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(pairs) : "x"(weights), "x"(codes));
+    return sums;
+  }
+  static INC_INLINE void store_codes(const Ints* span, uint8_t* to) {
+    INC_UNROLL for (int part = 0; part < 4; part += 2) {
+      const __m256i quads = _mm256_packs_epi32(_mm256_shuffle_epi32((__m256i)span[part], 0xd8),
+                                               _mm256_shuffle_epi32((__m256i)span[part + 1], 0xd8));
+      store(to + 16 * part, _mm256_permute4x64_epi64(quads, 0xd8));
+    }
+  }
+};
+
 #include "x86_rounding.h"
 #include "../simd/all.h"
 

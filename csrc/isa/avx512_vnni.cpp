@@ -20,6 +20,12 @@ INC_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints codes) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)codes);
 }
 
+INC_INLINE void store_bytes(const Ints* span, uint8_t* to) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(span[0], Bytes));
+  store(to + kLanes, __builtin_convertvector(span[1], Bytes));
+}
+
 #include "vnni.h"
 #include "x86_rounding.h"
 #include "../simd/all.h"

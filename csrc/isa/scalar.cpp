@@ -65,8 +65,55 @@ void multiply_floats(const Weight& weight, int64_t panel, const Activations& x, 
   });
 }
 
+// Only the native path asks for an activation or a sum, and it never runs on this table.
+void emit(float* sums, int64_t rows, int64_t lanes, const Output& output) {
+  for (int64_t row = 0; row < rows; ++row) std::copy_n(sums + row * kPanel, lanes, output.data + row * output.stride);
+}
+
+Range find_range(const float* values, const float* multipliers, int64_t count) {
+  Range range;
+  for (int64_t index = 0; index < count; ++index) {
+    const float value = values[index] * (multipliers ? multipliers[index] : 1);
+    range.include(std::isfinite(value) ? Range{value, value} : Range{0, NAN});
+  }
+  return range;
+}
+
+RowFacts round_row(const float* values, const float* multipliers, int64_t count, Grid grid, uint8_t* codes,
+                   int64_t step) {
+  RowFacts facts = {grid, 0};
+  for (int64_t index = 0; index < ceil_div(count, kSpan) * kSpan; ++index) {
+    int code = 0;
+    if (index < count) {
+      const float value = values[index] * (multipliers ? multipliers[index] : 1);
+      if (!std::isfinite(value)) facts.grid.scale = NAN;
+      code = std::fmin(std::fmax(std::nearbyint(value * inverse_of(grid.scale)) + grid.zero, -128), 127);
+    }
+    codes[index / kSpan * step + index % kSpan] = code;
+    facts.sum += code;
+  }
+  return facts;
+}
+
+void multiply_int8(const Panel& panel, const PanelFacts& facts, const Int8Rows& x, int64_t tile, float* sums) {
+  for (int64_t row = tile * kInt8TileRows; row < std::min(x.rows, (tile + 1) * kInt8TileRows); ++row) {
+    const Grid grid = x.facts[row].grid;
+    for (int lane = 0; lane < kPanel; ++lane) {
+      int64_t dot = 0;
+      for (int64_t span = 0; span < x.spans; ++span) {
+        uint8_t weights[kSpan];
+        panel.read_codes(lane, span * kSpan, kSpan, weights);
+        const int8_t* codes = reinterpret_cast<const int8_t*>(x.row(row) + span * x.step());
+        for (int input = 0; input < kSpan; ++input) dot += (weights[input] - panel.zero(0, lane)) * codes[input];
+      }
+      *sums++ = (dot - double{grid.zero} * facts.totals[lane]) * grid.scale * facts.scales[lane] + facts.biases[lane];
+    }
+  }
+}
+
 }  // namespace
 
-const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats, nullptr};
+const Kernels kScalar = {
+    widen, narrow, round, multiply_rounded, multiply_floats, emit, {1, find_range, round_row, multiply_int8}, nullptr};
 
 }  // namespace inc

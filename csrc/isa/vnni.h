@@ -10,3 +10,11 @@ struct Dot {
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) { return dot_bytes(sums, weights, codes); }
   static INC_INLINE Ints finish(Ints sums, int) { return sums; }
 };
+
+struct WholeDot {
+  static constexpr int kCodeBytes = 1;
+
+  static INC_INLINE Ints weights(const uint8_t* line, int) { return load<Ints>(line); }
+  static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) { return dot_bytes(sums, weights, codes); }
+  static INC_INLINE void store_codes(const Ints* span, uint8_t* to) { store_bytes(span, to); }
+};

@@ -4,15 +4,13 @@
 // [dimension, token], so that scores come out with one token a lane and no sum crosses lanes.
 #pragma once
 
-#include "../floats.h"
+#include "../kernels.h"
 
 namespace inc {
 
 constexpr int kPage = 32;
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxQueries = 48;
-
-enum Activation : int64_t { kSilu = 0, kGeluTanh = 1, kGelu = 2, kRelu = 3 };
 
 // Mirrored by runtime/structs.py. Without a weight there is no norm.
 struct Norm {

@@ -3,7 +3,9 @@
 #include "rounded_product.h"
 #include "float_product.h"
 #include "elementwise.h"
+#include "int8_product.h"
 #include "attention.h"
 
 constexpr DecoderKernels kDecoderTable = {normalize, activate, rotate, dot, remember, attend};
-constexpr Kernels kTable = {widen, narrow, round, multiply_rounded, multiply_floats, &kDecoderTable};
+constexpr Int8Kernels kInt8Table = {WholeDot::kCodeBytes, find_range, round_row, multiply_int8};
+constexpr Kernels kTable = {widen, narrow, round, multiply_rounded, multiply_floats, emit, kInt8Table, &kDecoderTable};

@@ -40,7 +40,7 @@ INC_INLINE void weigh(const Queries& queries, int64_t query, int64_t start, int6
 
   Floats peaks = splat(softmax.peak);
   for (int64_t index = 0; index < width; index += kLanes) peaks = greater(peaks, load(scores + index));
-  const float peak = fold(peaks, [](float a, float b) { return a > b ? a : b; });
+  const float peak = greatest_of(peaks);
   Floats totals = {};
   for (int64_t index = 0; index < width; index += kLanes) {
     const Floats score = load(scores + index), below = score - peak;

@@ -4,19 +4,28 @@ INC_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 INC_INLINE Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
 
 // Folds the lanes into one, halving their number each time.
-template <class Combine>
-INC_INLINE float fold(Floats vector, const Combine& combine) {
-  float lanes[kLanes];
-  store(lanes, vector);
-  INC_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    INC_UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+template <class Vector, class Combine>
+INC_INLINE auto fold(Vector vector, const Combine& combine) {
+  using Lane = std::decay_t<decltype(vector[0])>;
+  if constexpr (sizeof(Vector) == 2 * sizeof(Lane)) {
+    return combine(vector[0], vector[1]);
+  } else {
+    typedef Lane Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    Half halves[2];
+    store(halves, vector);
+    return fold(combine(halves[0], halves[1]), combine);
   }
-  return lanes[0];
 }
 
 INC_INLINE float sum_of(Floats vector) {
-  return fold(vector, [](float a, float b) { return a + b; });
+  return fold(vector, [](auto a, auto b) { return a + b; });
 }
+
+INC_INLINE float greatest_of(Floats vector) {
+  return fold(vector, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+INC_INLINE float least_of(Floats vector) { return -greatest_of(-vector); }
 
 // Within 3e-7 of the truth, relatively. Arguments are held to +-80, so no result is infinite or subnormal.
 INC_INLINE Floats exponential(Floats x) {
@@ -51,6 +60,20 @@ void activate(Activation activation, float* gate, const float* up, int64_t count
   if (activation == kGeluTanh) apply([](Floats x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
   if (activation == kGelu) apply([](Floats x) { return x * normal_below(x); });
   if (activation == kRelu) apply([](Floats x) { return greater(Floats{}, x); });
+}
+
+void emit(float* sums, int64_t rows, int64_t lanes, const Output& given) {
+  const Output output = given;
+  activate(output.activation, sums, nullptr, rows * kPanel);
+  for (float* to = output.data; rows--; to += output.stride, sums += kPanel) {
+    if (lanes == kPanel) {
+      INC_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        store(to + lane, output.adds ? load(to + lane) + load(sums + lane) : load(sums + lane));
+      }
+    } else {
+      for (int lane = 0; lane < lanes; ++lane) to[lane] = output.adds ? to[lane] + sums[lane] : sums[lane];
+    }
+  }
 }
 
 // The sum of term(index) over a multiple of 16 values, in two chains so that additions overlap.

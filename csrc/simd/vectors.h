@@ -1,5 +1,5 @@
 // The files of this folder are written once for any vector width. An instruction set's file includes them inside its
-// own namespace, after it has defined kLanes and kRegisters, the 8- and 16-bit loads, `Dot` and `round`.
+// own namespace, after it has defined kLanes and kRegisters, the 8- and 16-bit loads, `Dot`, `WholeDot` and `round`.
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

@@ -17,7 +17,7 @@ def test_a_folder_holds_safetensors_json_and_the_tokenizer(model, tmp_path):
     assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".json", ".jinja"}
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == tiny_tokenizer().chat_template
     assert json.loads((tmp_path / "generation_config.json").read_text())["temperature"] == 0.3
-    assert json.loads((tmp_path / "inc_config.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "inc_config.json").read_text())["format_version"] == 2
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 

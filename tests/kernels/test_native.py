@@ -17,14 +17,8 @@ from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.native import NativeMatrix, linear_op
 from optimum.intel.neural_compressor.kernels.portable import PortableMatrix
 from optimum.intel.neural_compressor.weight import BITS, FLOAT_TYPES, QuantizedWeight, Rounding, Scheme
-from tests.isas import VECTOR_ISAS, using_isa, using_threads
+from tests.isas import using_threads
 from tests.tiny import relative_error
-
-
-@pytest.fixture(params=["scalar", *VECTOR_ISAS])
-def isa(request):
-    with using_isa(request.param):
-        yield
 
 
 def random_weight(scheme, outputs, inputs, scale_dtype=torch.float16, seed=0):

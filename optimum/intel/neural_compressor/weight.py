@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 import torch
@@ -22,6 +22,12 @@ class Rounding(IntEnum):
     NONE = 0
     ONCE = 1
     TWICE = 2  # What the first rounding lost is rounded too: about 15 bits, for twice the arithmetic.
+    TOKEN = 3  # One scale and zero point for each row, where the others have a scale for each block of 64 inputs.
+    STATIC = 4  # One stored scale and zero point for all rows.
+
+    @property
+    def is_whole(self) -> bool:
+        return self >= Rounding.TOKEN
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,31 @@ def _padded(values: torch.Tensor, width: int) -> torch.Tensor:
     return padded
 
 
+@dataclass(frozen=True, eq=False)
+class InputScales:
+    """Inputs are multiplied by `multipliers`, which the codes make up for, and then rounded to int8."""
+
+    multipliers: torch.Tensor | None = None  # float32 [inputs]
+    scale: float | None = None  # With `zero_point`, the grid of Rounding.STATIC.
+    zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and not 0 < self.scale <= torch.finfo(torch.float32).max:
+            raise ValueError(f"the scale of its inputs is {self.scale}, but must be above 0 and finite")
+        if self.scale is not None:  # As the kernels and files hold it.
+            object.__setattr__(self, "scale", float(torch.tensor(max(self.scale, 1e-30), dtype=torch.float32)))
+        if not -128 <= self.zero_point <= 127 or (self.zero_point and self.scale is None):
+            raise ValueError(f"the zero point of its inputs is {self.zero_point}, but must be an int8, with a scale")
+        if self.multipliers is not None and not is_finite(self.multipliers):
+            raise ValueError("the multipliers of its inputs hold NaN or infinity")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, InputScales) or (self.scale, self.zero_point) != (other.scale, other.zero_point):
+            return False
+        ours, theirs = self.multipliers, other.multipliers
+        return ours is theirs or (ours is not None and theirs is not None and torch.equal(ours, theirs))
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
     scheme: Scheme
@@ -121,6 +152,7 @@ class QuantizedWeight:
     words: torch.Tensor  # int32 [outputs, words]: the codes, as `pack_bits` writes them
     scales: torch.Tensor  # float [outputs, groups]
     zero_points: torch.Tensor | None  # uint8 [outputs, groups]; None if symmetric
+    input_scales: InputScales = field(default_factory=InputScales)
 
     def __post_init__(self) -> None:
         # Native code trusts these shapes.
@@ -133,6 +165,16 @@ class QuantizedWeight:
         check_tensor("the scales", self.scales, (self.outputs, groups), *FLOAT_TYPES)
         if self.zero_points is not None:
             check_tensor("the zero points", self.zero_points, (self.outputs, groups), torch.uint8)
+        if (multipliers := self.input_scales.multipliers) is not None:
+            check_tensor("the multipliers of the inputs", multipliers, (self.inputs,), torch.float32)
+
+    def check_rounding(self, rounding: Rounding) -> None:
+        if rounding.is_whole and (self.scheme.bits, self.scheme.group_size) != (8, WHOLE_ROW):
+            raise ValueError(f"{rounding.name} rounding needs 8 bits and one group a row, not {self.scheme}")
+        if (self.input_scales.scale is not None) != (rounding == Rounding.STATIC):
+            raise ValueError("only STATIC rounding has a scale for its inputs, and it must")
+        if self.input_scales.multipliers is not None and not rounding.is_whole:
+            raise ValueError("only TOKEN and STATIC rounding have multipliers for their inputs")
 
     @classmethod
     def from_codes(
@@ -157,7 +199,8 @@ class QuantizedWeight:
         """float32 [outputs, inputs]"""
         values = self.codes().float().unflatten(1, (self.scales.shape[1], -1))
         values -= self.scheme.middle_code if self.zero_points is None else self.zero_points[..., None]
-        return values.mul_(self.scales[..., None]).flatten(1)
+        values = values.mul_(self.scales[..., None]).flatten(1)
+        return values if self.input_scales.multipliers is None else values.mul_(self.input_scales.multipliers)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

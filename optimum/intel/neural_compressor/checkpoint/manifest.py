@@ -6,9 +6,10 @@ from typing import Any
 from ..weight import WHOLE_ROW, Rounding, Scheme
 from .tensors import format_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OUR_KEY = "optimum_inc"
 FACTS_FILE = "inc_config.json"
+STATIC_INPUTS = {"num_bits": 8, "type": "int", "symmetric": False, "strategy": "tensor", "dynamic": False}
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Kind:
     transposed: bool
     is_table: bool
     rounding: Rounding
+    smoothed: bool = False  # It has multipliers for its inputs.
+    window: tuple[int, ...] = ()  # Of a convolution.
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Manifest:
         kinds: dict[Kind, list[str]] = {}
         for name, kind in self.weights.items():
             kinds.setdefault(kind, []).append(name)
-        weights = [asdict(kind) | {"names": names} for kind, names in kinds.items()]
+        weights = [asdict(kind) | {"window": list(kind.window), "names": names} for kind, names in kinds.items()]
         return {"format_version": FORMAT_VERSION, "options": self.options, "weights": weights}
 
     @classmethod
@@ -44,6 +47,8 @@ class Manifest:
                     bool(entry["transposed"]),
                     bool(entry["is_table"]),
                     Rounding(entry["rounding"]),
+                    bool(entry.get("smoothed")),
+                    tuple(map(int, entry.get("window", ()))),
                 )
                 weights |= dict.fromkeys(map(str, entry["names"]), kind)
             return cls(dict(values["options"]), weights)
@@ -66,10 +71,15 @@ def key_prefix(parameter_name: str, expert: int | None) -> str:
     return parameter_name.removesuffix(".weight") if expert is None else f"{parameter_name}.{expert}"
 
 
-def describe(manifest: Manifest, targets: dict[Scheme, list[str]], stock_obstacle: str | None) -> dict[str, Any]:
-    """`targets` are module names. `stock_obstacle` is what Transformers alone would misread, if anything."""
+def describe(
+    manifest: Manifest, targets: dict[tuple[Scheme, bool], list[str]], stock_obstacle: str | None
+) -> dict[str, Any]:
+    """`targets` are module names, by scheme and whether their inputs are static.
+
+    `stock_obstacle` is what Transformers alone would misread, if anything.
+    """
     groups = {}
-    for index, (scheme, names) in enumerate(targets.items()):
+    for index, ((scheme, static), names) in enumerate(targets.items()):
         whole_row = scheme.group_size == WHOLE_ROW
         weights = {
             "num_bits": scheme.bits,
@@ -83,7 +93,9 @@ def describe(manifest: Manifest, targets: dict[Scheme, list[str]], stock_obstacl
             # compressed-tensors refuses a key that it does not know, and prints it. Otherwise weights would be random.
             weights[f"import optimum.intel.neural_compressor to load this model: it has {stock_obstacle}"] = True
         groups[f"group_{index}"] = {"targets": names, "weights": weights, "format": format_of(scheme)}
-    formats = {format_of(scheme) for scheme in targets}
+        if static:
+            groups[f"group_{index}"]["input_activations"] = dict(STATIC_INPUTS)
+    formats = {format_of(scheme) for scheme, _ in targets}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

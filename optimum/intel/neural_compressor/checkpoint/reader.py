@@ -18,8 +18,8 @@ from transformers.core_model_loading import WeightRenaming
 from ..kernels.backends import pack
 from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
-from ..weight import is_finite
-from .manifest import FACTS_FILE, Manifest, check_version, key_prefix
+from ..weight import Rounding, is_finite
+from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
 
@@ -54,6 +54,7 @@ class Reader:
 
         self.hook = model.register_state_dict_post_hook(forget)
         ours = [r"\.weight_(packed|scale|zero_point|shape)$", r"\.\d+\.weight$"]
+        ours.append(r"\.input_(scale|zero_point|multipliers)$")
         # 8-bit codes go by the weight's own name. Each pattern is tried on each key, so they are kept few.
         eight_bit = (name for name, kind in self.manifest.weights.items() if kind.scheme.bits == 8)
         spellings = {spelling for name in eight_bit for spelling in (name, *self.names.get(name, ()))}
@@ -72,30 +73,13 @@ class Reader:
             files = self._open(stack)
             for stored_name, names in by_size:
                 try:
-                    weight = self._read_weight(files, stored_name, self.on_meta[stored_name])
+                    weight = read_weight(
+                        files, stored_name, self.manifest.weights[stored_name], self.on_meta[stored_name]
+                    )
                 except ValueError as error:
                     raise self._damaged(f"{stored_name} can't be read: {error}") from error
                 install(weight, [find_holder(model, name) for name in names])
         self._check_complete(model)
-
-    def _read_weight(self, files: dict[str, Any], stored_name: str, empty: torch.Tensor) -> MatrixTensor:
-        kind, stacked = self.manifest.weights[stored_name], empty.dim() == 3
-        if empty.dim() not in (2, 3):
-            raise ValueError("it is not a matrix")
-        outputs, inputs = (empty.mT if kind.transposed else empty).shape[-2:]
-        matrices = []
-        for expert in range(len(empty)) if stacked else [None]:
-
-            def read(suffix: str, prefix: str = key_prefix(stored_name, expert)) -> torch.Tensor:
-                if (key := f"{prefix}.{suffix}") not in files:
-                    raise ValueError(f"the tensor {key} is missing")
-                return files[key].get_tensor(key)
-
-            if kind.scheme.symmetric and f"{key_prefix(stored_name, expert)}.weight_zero_point" in files:
-                raise ValueError("it has zero points, but config.json makes it symmetric")
-            weight = from_tensors(read, kind.scheme, outputs, inputs)
-            matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table))
-        return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked)
 
     def _match_names(self, model: Any) -> dict[str, list[str]]:
         """Each stored name, with the names of its parameter in this model."""
@@ -163,6 +147,35 @@ class Reader:
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.folder} is damaged: {cause}.")
+
+
+def read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: torch.Tensor) -> MatrixTensor:
+    """`files` has the open file of each tensor, and `empty` the shape and type that the model gives the weight."""
+    stacked = empty.dim() == 3 and not kind.window
+    if kind.window:
+        if empty.shape[2:] != kind.window or kind.transposed:
+            raise ValueError(f"it is stored as a convolution of {list(kind.window)}, but is {list(empty.shape)}")
+        outputs, inputs = len(empty), empty.shape[1:].numel()
+    elif empty.dim() in (2, 3):
+        outputs, inputs = (empty.mT if kind.transposed else empty).shape[-2:]
+    else:
+        raise ValueError("it is not a matrix")
+    static, matrices = kind.rounding == Rounding.STATIC, []
+    for expert in range(len(empty)) if stacked else [None]:
+        prefix = key_prefix(stored_name, expert)
+
+        def read(suffix: str, prefix: str = prefix) -> torch.Tensor:
+            if (key := f"{prefix}.{suffix}") not in files:
+                raise ValueError(f"the tensor {key} is missing")
+            return files[key].get_tensor(key)
+
+        if kind.scheme.symmetric and f"{prefix}.weight_zero_point" in files:
+            raise ValueError("it has zero points, but config.json makes it symmetric")
+        if not kind.smoothed and f"{prefix}.input_multipliers" in files:
+            raise ValueError("it has multipliers for its inputs, but config.json gives it none")
+        weight = from_tensors(read, kind.scheme, outputs, inputs, static, kind.smoothed)
+        matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table))
+    return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked, kind.window)
 
 
 def _is_saved_class(model: Any) -> bool:

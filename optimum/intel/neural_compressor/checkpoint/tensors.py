@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..weight import QuantizedWeight, Scheme, check_tensor, pack_bits, unpack_bits, word_count
+from ..weight import InputScales, QuantizedWeight, Scheme, check_tensor, pack_bits, unpack_bits, word_count
 
 # At 8 bits, flipping the top bit turns a code into the signed value that is stored, and back.
 SIGN_BIT = 0x80
@@ -26,10 +26,23 @@ def to_tensors(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         tensors["weight_shape"] = torch.tensor([weight.outputs, weight.inputs])
         if zero_points is not None:
             tensors["weight_zero_point"] = pack_bits(zero_points.T, bits).T  # Packed along the outputs.
+    inputs = weight.input_scales
+    if inputs.scale is not None:
+        tensors["input_scale"] = torch.tensor([inputs.scale], dtype=torch.float32)
+        tensors["input_zero_point"] = torch.tensor([inputs.zero_point], dtype=torch.int8)
+    if inputs.multipliers is not None:
+        tensors["input_multipliers"] = inputs.multipliers.clone()  # Layers may share them, which safetensors refuses.
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def from_tensors(read: Callable[[str], torch.Tensor], scheme: Scheme, outputs: int, inputs: int) -> QuantizedWeight:
+def from_tensors(
+    read: Callable[[str], torch.Tensor],
+    scheme: Scheme,
+    outputs: int,
+    inputs: int,
+    static: bool = False,
+    smoothed: bool = False,
+) -> QuantizedWeight:
     """`read` gives a fresh tensor, which may be changed. Anything that does not fit raises ValueError."""
     bits, groups = scheme.bits, scheme.groups(inputs)
 
@@ -53,7 +66,12 @@ def from_tensors(read: Callable[[str], torch.Tensor], scheme: Scheme, outputs: i
         if not scheme.symmetric:
             packed = checked("weight_zero_point", (word_count(outputs, bits), groups), torch.int32)
             zero_points = unpack_bits(packed.T, bits, outputs).T
-    weight = QuantizedWeight(scheme, inputs, words, read("weight_scale"), zero_points)
+    input_scales = InputScales(
+        checked("input_multipliers", (inputs,), torch.float32) if smoothed else None,
+        float(checked("input_scale", (1,), torch.float32)) if static else None,
+        int(checked("input_zero_point", (1,), torch.int8)) if static else 0,
+    )
+    weight = QuantizedWeight(scheme, inputs, words, read("weight_scale"), zero_points, input_scales)
     if not weight.scales.isfinite().all():
         raise ValueError("its scales hold NaN or infinity")
     return weight

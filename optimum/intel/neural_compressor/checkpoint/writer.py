@@ -20,7 +20,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from ..nn.layers import memory_footprint, parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..version import __version__
-from ..weight import Scheme
+from ..weight import Rounding, Scheme
 from .folder import replacing
 from .manifest import FACTS_FILE, FORMAT_VERSION, Kind, Manifest, describe, key_prefix
 from .report import Report
@@ -65,17 +65,21 @@ def write_folder(
 
 def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     manifest = Manifest(options, {})
-    targets: dict[Scheme, list[str]] = {}
+    targets: dict[tuple[Scheme, bool], list[str]] = {}
     obstacle = None
     for weight, names in _quantized_parameters(model):
         matrix = weight.matrices[0]
-        manifest.weights[names[0]] = Kind(matrix.scheme, weight.transposed, matrix.is_table, matrix.rounding)
-        targets.setdefault(matrix.scheme, []).extend(name.removesuffix(".weight") for name in names)
+        smoothed, static = matrix.input_scales.multipliers is not None, matrix.rounding == Rounding.STATIC
+        kind = Kind(matrix.scheme, weight.transposed, matrix.is_table, matrix.rounding, smoothed, weight.window)
+        manifest.weights[names[0]] = kind
+        targets.setdefault((matrix.scheme, static), []).extend(name.removesuffix(".weight") for name in names)
         if weight.stacked:
             obstacle = "fused experts"
         elif weight.transposed:
             obstacle = "Conv1D layers"
-        elif matrix.scheme.bits < 8 and (matrix.is_table or len(names) > 1):
+        elif weight.window or smoothed:
+            obstacle = "int8 convolutions" if weight.window else "smoothed inputs"
+        elif (matrix.scheme.bits < 8 or static) and (matrix.is_table or len(names) > 1):
             obstacle = "packed embeddings or shared layers"
     return describe(manifest, targets, obstacle)
 

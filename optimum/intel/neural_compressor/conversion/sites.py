@@ -10,7 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.backends import pack
-from ..kernels.matrix import Matrix
+from ..kernels.library import SPAN
+from ..kernels.matrix import Matrix, as_matrix
 from ..nn.layers import Holder, find_holder, install, parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..weight import QuantizedWeight, Rounding
@@ -18,6 +19,7 @@ from .watched import WatchedMatrix
 
 # A narrower table, such as one of attention biases, would spend more on scales than it saves.
 NARROWEST_TABLE = 32
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 
 
 @dataclass(eq=False)
@@ -42,16 +44,21 @@ class Site:
         return self.names[0].removesuffix(".weight")
 
     @property
+    def window(self) -> tuple[int, ...]:
+        """Empty, unless it is a convolution."""
+        return tuple(self.weight.shape[2:]) if isinstance(self.holders[0][0], CONVOLUTIONS) else ()
+
+    @property
     def stacked(self) -> bool:
-        return self.weight.dim() == 3
+        return self.weight.dim() == 3 and not self.window
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[-2 if self.transposed else -1]
+        return self.weight.shape[1:].numel() if self.window else self.weight.shape[-2 if self.transposed else -1]
 
     @property
     def outputs(self) -> int:
-        return self.weight.shape[-1 if self.transposed else -2]
+        return len(self.weight) if self.window else self.weight.shape[-1 if self.transposed else -2]
 
     @property
     def is_embedding(self) -> bool:
@@ -70,7 +77,7 @@ class Site:
 
     def _read(self, expert: Any) -> torch.Tensor:
         values = values_of(self.weight)[expert]
-        return values.T if self.transposed else values
+        return as_matrix(values) if self.window else values.T if self.transposed else values
 
     def pack(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
         if rounding and self.outlying_inputs is not None:
@@ -78,7 +85,7 @@ class Site:
         return pack(weight, rounding=rounding, is_table=self.is_table)
 
     def hold(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
-        install(MatrixTensor(matrices, dtype, self.transposed, self.stacked), self.holders)
+        install(MatrixTensor(matrices, dtype, self.transposed, self.stacked, self.window), self.holders)
 
     def release(self, dtype: torch.dtype) -> None:
         """Puts an ordinary float parameter back."""
@@ -90,19 +97,22 @@ def values_of(parameter: Any) -> torch.Tensor:
     return parameter.read() if hasattr(parameter, "read") else parameter.detach()
 
 
-def find_sites(model: nn.Module) -> list[Site]:
+def find_sites(model: nn.Module, convolutions: bool = False) -> list[Site]:
     routers = _routers(model)
-    head = model.get_output_embeddings()  # type: ignore[operator]
+    head = getattr(model, "get_output_embeddings", lambda: None)()
     sites = []
     for weight, names in parameters_with_names(model):
         holders = [find_holder(model, name) for name in names]
         if not (weight.numel() and weight.is_floating_point()):
             continue
-        if not all(_is_layer_weight(*holder) or _is_fused_experts(*holder) for holder in holders):
+        filters = convolutions and all(
+            isinstance(module, CONVOLUTIONS) and name == "weight" for module, name in holders
+        )
+        if not (filters or all(_is_layer_weight(*holder) or _is_fused_experts(*holder) for holder in holders)):
             continue
         modules = [module for module, _ in holders]
         is_table = any(isinstance(module, nn.Embedding) for module in modules)
-        why_float = None
+        why_float = _convolution_obstacle(modules[0]) if filters else None
         if routers.intersection(modules):
             why_float = "it routes tokens to experts"
         elif is_table and weight.shape[1] < NARROWEST_TABLE:
@@ -110,6 +120,14 @@ def find_sites(model: nn.Module) -> list[Site]:
         transposed = isinstance(modules[0], Conv1D) or bool(getattr(modules[0], "is_transposed", False))
         sites.append(Site(names, holders, weight, transposed, is_table, head in modules, why_float))
     return sites
+
+
+def _convolution_obstacle(module: Any) -> str | None:
+    if module.groups != 1:
+        return "it is a grouped convolution"
+    if module.in_channels % SPAN or module.out_channels < SPAN:
+        return f"int8 pays only in convolutions from a multiple of {SPAN} channels to at least {SPAN}"
+    return "its padding is given by name" if isinstance(module.padding, str) else None
 
 
 def _is_layer_weight(module: nn.Module, name: str) -> bool:

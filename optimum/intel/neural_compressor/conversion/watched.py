@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.matrix import Matrix, check_ids
+from ..kernels.matrix import Matrix, Window, check_ids, convolve_floats
 
 # 16-bit values are widened to float32 only while in use, and this many at a time.
 WIDENED_VALUES = 1 << 21
@@ -32,6 +32,11 @@ class WatchedMatrix(Matrix):
         y = _Product.apply(x, self) if torch.is_grad_enabled() and x.requires_grad else self.product(x)
         y = y if self.row_scales is None else y * self.row_scales
         return y if bias is None else y + bias
+
+    def convolve(self, x: torch.Tensor, bias: torch.Tensor | None, window: Window) -> torch.Tensor:
+        if self.on_input:
+            self.on_input(self, x.movedim(1, -1))
+        return convolve_floats(x, self.dequantize(), bias, window)
 
     def product(self, x: torch.Tensor) -> torch.Tensor:
         y = x.new_empty(x[..., 0].numel(), self.outputs, dtype=torch.float32)

@@ -3,6 +3,7 @@
 from ..notices import say_once
 from ..weight import QuantizedWeight, Rounding
 from .aten import AtenMatrix
+from .int8 import Int8Matrix
 from .matrix import PackedMatrix
 from .native import NativeMatrix, native_obstacle
 from .portable import PortableMatrix
@@ -16,4 +17,6 @@ def pack(weight: QuantizedWeight, *, rounding: Rounding = Rounding.ONCE, is_tabl
     if reason := native_obstacle():
         say_once(f"running on PyTorch's ops, with float activations and much slower, because {reason}.")
     backend = next(backend for backend in BACKENDS if backend.obstacle(weight, is_table) is None)
+    if backend is NativeMatrix and rounding.is_whole:
+        backend = Int8Matrix
     return backend(weight, rounding, is_table)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,36 @@ from ..weight import FLOAT_TYPES
 PATH = Path(__file__).with_name("libinc.so")
 ISA_VARIABLE = "OPTIMUM_INC_ISA"
 TYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_TYPES)}
+PANEL = SPAN = 32  # Outputs and inputs that the kernels take at a time.
+
+
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+# The structures of these names in csrc/, field for field.
 
 
 class Weight(ctypes.Structure):
-    """`Weight` of csrc/layout.h."""
+    _fields_ = fields((c_void_p, "data"), (c_int64, "outputs inputs bits group scale_type asymmetric"))
 
-    _fields_ = [("data", c_void_p)] + [
-        (name, c_int64) for name in ("outputs", "inputs", "bits", "group", "scale_type", "asymmetric")
-    ]
+
+class Vector(ctypes.Structure):
+    _fields_ = fields((c_void_p, "data"), (c_int64, "type"))
+
+
+class Linear(ctypes.Structure):
+    _fields_ = fields((Weight, "weight"), (Vector, "bias"))
+
+
+class Projection(ctypes.Structure):
+    _fields_ = fields(
+        (Linear, "linear"), (c_int64, "rounding"), (c_void_p, "totals multipliers"), (c_float, "scale zero")
+    )
+
+
+class Geometry(ctypes.Structure):
+    _fields_ = fields((c_int64, "batch channels"), (c_int64 * 2, "input output window stride padding dilation"))
 
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -32,6 +54,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "inc_unpack": (c_int, [c_void_p] * 4 + [c_int]),
     "inc_rows": (c_int, [c_void_p, c_void_p, c_int64, c_void_p, c_int]),
     "inc_linear": (c_int, [c_void_p] * 4 + [c_int64, c_int, c_int, c_int]),
+    "inc_project": (c_int, [c_void_p] * 3 + [c_int64, c_int]),
+    "inc_convolve": (c_int, [c_void_p] * 4 + [c_int]),
     "inc_step": (c_int, [c_void_p, c_void_p, c_int]),
     "inc_read_memory": (c_int, [c_void_p, c_int64, c_int, c_int, c_void_p]),
 }

@@ -1,12 +1,50 @@
 """What a layer needs of its weight, however that is held."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from ..notices import say_once
 from ..weight import QuantizedWeight, Rounding
+
+
+class Window(NamedTuple):
+    """Of a convolution. Each has a number for each axis."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def output_sizes(self, shape: torch.Size, inputs: int) -> list[int]:
+        """For an input of `shape`, and a matrix of that many `inputs`."""
+        if len(shape) != len(self.size) + 2 or shape[1] * math.prod(self.size) != inputs or 0 in shape[1:]:
+            channels = inputs // math.prod(self.size)
+            raise ValueError(f"A convolution of {channels} channels was given a tensor of shape {list(shape)}.")
+        if min(*self.size, *self.stride, *self.dilation) < 1 or min(self.padding) < 0:
+            raise ValueError(f"{self} is no window of a convolution.")
+        axes = zip(shape[2:], *self, strict=True)
+        sizes = [(length + 2 * pad - spread * (size - 1) - 1) // step + 1 for length, size, step, pad, spread in axes]
+        if any(size < 1 for size in sizes):
+            raise ValueError(f"An input of {list(shape[2:])} is smaller than the window {list(self.size)}.")
+        return sizes
+
+
+def as_filters(matrix: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+    """[outputs, taps * channels] to [outputs, channels, *size]."""
+    return matrix.unflatten(1, (*size, -1)).movedim(-1, 1)
+
+
+def as_matrix(filters: torch.Tensor) -> torch.Tensor:
+    return filters.movedim(1, -1).flatten(1)
+
+
+def convolve_floats(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, window: Window) -> torch.Tensor:
+    convolve = F.conv1d if len(window.size) == 1 else F.conv2d
+    return convolve(x, as_filters(matrix, window.size).to(x.dtype), bias, *window[1:])
 
 
 class Matrix(ABC):
@@ -25,6 +63,10 @@ class Matrix(ABC):
     def dequantize(self) -> torch.Tensor:
         """float32 [outputs, inputs]"""
 
+    def convolve(self, x: torch.Tensor, bias: torch.Tensor | None, window: Window) -> torch.Tensor:
+        """[batch, channels, *positions] to [batch, outputs, *positions]. The inputs are taps by channels."""
+        return convolve_floats(x, self.dequantize_for("This convolution"), bias, window)
+
     def dequantize_for(self, operation: str) -> torch.Tensor:
         """The float values, for an operation that has no kernel."""
         say_once(f"{operation} has no kernel for a packed weight, and runs on a temporary float copy.")
@@ -38,7 +80,8 @@ class PackedMatrix(Matrix):
 
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         self.outputs, self.inputs, self.scheme = weight.outputs, weight.inputs, weight.scheme
-        self.scale_dtype = weight.scales.dtype
+        weight.check_rounding(Rounding(rounding))
+        self.scale_dtype, self.input_scales = weight.scales.dtype, weight.input_scales
         self.rounding, self.is_table = rounding, is_table
 
     @classmethod

@@ -29,15 +29,18 @@ class NativeMatrix(PackedMatrix):
     def obstacle(cls, weight: QuantizedWeight, is_table: bool) -> str | None:
         return native_obstacle()
 
+    def projection(self) -> library.Projection:
+        """A new one, without a bias. It points into this matrix."""
+        return library.Projection(library.Linear(self.struct), self.rounding)
+
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         # Dispatching an op takes as long as a small layer, so it is kept for those who need to see one.
-        needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-        if needs_gradient or _is_traced(x):
+        if needs_gradient(x, bias) or is_traced(x):
             return linear_op(x, self.data, bias, self.layout, int(self.rounding))
         return _linear(x, self.struct, bias, self.rounding)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return rows_op(ids, self.data, self.layout) if _is_traced(ids) else _rows(ids, self.struct)
+        return rows_op(ids, self.data, self.layout) if is_traced(ids) else _rows(ids, self.struct)
 
     def dequantize(self) -> torch.Tensor:
         return self.rows(torch.arange(self.outputs))
@@ -50,6 +53,7 @@ class NativeMatrix(PackedMatrix):
             torch.empty(self.outputs, word_count(self.inputs, self.scheme.bits), dtype=torch.int32),
             torch.empty(shape, dtype=self.scale_dtype),
             None if self.scheme.symmetric else torch.empty(shape, dtype=torch.uint8),
+            self.input_scales,
         )
         self._copy(library.load().c.inc_unpack, weight)
         return weight
@@ -77,26 +81,32 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _is_traced(x: torch.Tensor) -> bool:
+def is_traced(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or type(x) is not torch.Tensor or torch.jit.is_tracing()
 
 
-def _linear(x: torch.Tensor, weight: library.Weight, bias: torch.Tensor | None, rounding: int) -> torch.Tensor:
-    shape, type_code = x.shape, TYPE_CODES.get(x.dtype)
-    if type_code is None or not x.is_cpu:
+def needs_gradient(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+
+
+def check_operands(x: torch.Tensor, bias: torch.Tensor | None, weight: library.Weight) -> torch.Tensor | None:
+    """Returns the bias as the kernels take it."""
+    shape = x.shape
+    if x.dtype not in TYPE_CODES or not x.is_cpu:
         raise TypeError(
             f"A quantized layer takes float32, bfloat16 or float16 on the CPU, not {x.dtype} on {x.device}."
         )
     if not shape or shape[-1] != weight.inputs:
         raise ValueError(f"A quantized layer of {weight.inputs} inputs was given a tensor of shape {list(shape)}.")
-    if bias is not None:
-        if bias.shape != (weight.outputs,) or not bias.is_cpu:
-            raise ValueError(
-                f"The bias must be [{weight.outputs}] on the CPU, not {list(bias.shape)} on {bias.device}."
-            )
-        bias = bias.float().contiguous()
-    x = x.contiguous()
-    y = x.new_empty((*shape[:-1], weight.outputs))
+    if bias is not None and (bias.shape != (weight.outputs,) or not bias.is_cpu):
+        raise ValueError(f"The bias must be [{weight.outputs}] on the CPU, not {list(bias.shape)} on {bias.device}.")
+    return None if bias is None else bias.float().contiguous()
+
+
+def _linear(x: torch.Tensor, weight: library.Weight, bias: torch.Tensor | None, rounding: int) -> torch.Tensor:
+    bias = check_operands(x, bias, weight)
+    x, type_code = x.contiguous(), TYPE_CODES[x.dtype]
+    y = x.new_empty((*x.shape[:-1], weight.outputs))
     if rows := x.numel() // weight.inputs:
         pointers = ctypes.byref(weight), address(bias), x.data_ptr(), y.data_ptr()
         library.check(library.load().c.inc_linear(*pointers, rows, type_code, rounding, torch.get_num_threads()))
@@ -112,7 +122,7 @@ def _rows(ids: torch.Tensor, weight: library.Weight) -> torch.Tensor:
     return values
 
 
-def _checked_weight(data: torch.Tensor, layout: list[int]) -> library.Weight:
+def checked_weight(data: torch.Tensor, layout: list[int]) -> library.Weight:
     """An op's arguments may come from a saved graph."""
     weight = library.Weight(data.data_ptr(), *layout)
     usable = weight.bits in BITS and weight.group % 8 == 0 and min(weight.outputs, weight.inputs, weight.group) > 0
@@ -126,24 +136,29 @@ def _checked_weight(data: torch.Tensor, layout: list[int]) -> library.Weight:
 def linear_op(
     x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, layout: list[int], rounding: int
 ) -> torch.Tensor:
-    return _linear(x, _checked_weight(data, layout), bias, Rounding(rounding))
+    return _linear(x, checked_weight(data, layout), bias, Rounding(rounding))
 
 
 @torch.library.custom_op("optimum_inc::rows", mutates_args=())
 def rows_op(ids: torch.Tensor, data: torch.Tensor, layout: list[int]) -> torch.Tensor:
-    return _rows(ids, _checked_weight(data, layout))
+    return _rows(ids, checked_weight(data, layout))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     _, ctx.data, _, ctx.layout, _ = inputs
 
 
+def gradients(
+    gradient: torch.Tensor, data: torch.Tensor, layout: list[int], has_bias: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Of inputs and bias, straight through the rounding. The weight is float only for this one product."""
+    weight = rows_op(torch.arange(layout[0]), data, layout).to(gradient.dtype)
+    return gradient @ weight, gradient.reshape(-1, layout[0]).sum(0) if has_bias else None
+
+
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Straight through the rounding of activations. The weight is float only for this one product."""
-    outputs = ctx.layout[0]
-    weight = rows_op(torch.arange(outputs), ctx.data, ctx.layout).to(gradient.dtype)
-    bias_gradient = gradient.reshape(-1, outputs).sum(0) if ctx.needs_input_grad[2] else None
-    return gradient @ weight, None, bias_gradient, None, None
+    of_x, of_bias = gradients(gradient, ctx.data, ctx.layout, ctx.needs_input_grad[2])
+    return of_x, None, of_bias, None, None
 
 
 linear_op.register_autograd(_backward, setup_context=_remember)

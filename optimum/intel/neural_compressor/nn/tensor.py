@@ -4,6 +4,7 @@ Models use their weights in many ways: `F.linear(x, w)`, `x @ w.T`, `w[expert]`,
 every architecture run its own code on our kernels, and keeps tied weights tied.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,26 +12,38 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from ..kernels.matrix import Matrix
+from ..kernels.matrix import Matrix, Window, as_filters
 
 Tensor = torch.Tensor
 
 
 class MatrixTensor(Tensor):
-    """[outputs, inputs], or [inputs, outputs] if `transposed`; with an axis of experts in front if `stacked`."""
+    """[outputs, inputs], or [inputs, outputs] if `transposed`; with an axis of experts in front if `stacked`.
+
+    With a `window`, it is the filters of a convolution: [outputs, channels, *window].
+    """
 
     matrices: tuple[Matrix, ...]
     transposed: bool
     stacked: bool
+    window: tuple[int, ...]
 
     @staticmethod
     def __new__(
-        cls: Any, matrices: Sequence[Matrix], dtype: torch.dtype, transposed: bool = False, stacked: bool = False
+        cls: Any,
+        matrices: Sequence[Matrix],
+        dtype: torch.dtype,
+        transposed: bool = False,
+        stacked: bool = False,
+        window: Sequence[int] = (),
     ) -> "MatrixTensor":
         outputs, inputs = matrices[0].outputs, matrices[0].inputs
         shape = (len(matrices),) * stacked + ((inputs, outputs) if transposed else (outputs, inputs))
+        if window:
+            shape = (outputs, inputs // math.prod(window), *window)
         tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor.matrices, tensor.transposed, tensor.stacked = tuple(matrices), transposed, stacked
+        tensor.window = tuple(window)
         return tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -41,7 +54,7 @@ class MatrixTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         flags = {"_is_param": True} if isinstance(self, torch.nn.Parameter) else None
-        return MatrixTensor, (self.matrices, self.dtype, self.transposed, self.stacked), flags
+        return MatrixTensor, (self.matrices, self.dtype, self.transposed, self.stacked, self.window), flags
 
     def __setstate__(self, flags: dict[str, Any]) -> None:
         self.__dict__.update(flags)
@@ -55,10 +68,12 @@ class MatrixTensor(Tensor):
         """An ordinary tensor. Name the `operation` if this is a slow path that the user should hear of."""
         values = [matrix.dequantize_for(operation) if operation else matrix.dequantize() for matrix in self.matrices]
         tensor = (torch.stack(values) if self.stacked else values[0]).to(self.dtype)
+        if self.window:
+            return as_filters(tensor, self.window).contiguous()
         return tensor.mT.contiguous() if self.transposed else tensor
 
     def _like(self, dtype: torch.dtype | None = None, flip: bool = False) -> "MatrixTensor":
-        return MatrixTensor(self.matrices, dtype or self.dtype, self.transposed != flip, self.stacked)
+        return MatrixTensor(self.matrices, dtype or self.dtype, self.transposed != flip, self.stacked, self.window)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,7 +102,7 @@ def _refuse_change(operation: str) -> NoReturn:
 
 
 def _is_matrix(weight: Any, transposed: bool) -> bool:
-    return isinstance(weight, MatrixTensor) and not weight.stacked and weight.transposed == transposed
+    return isinstance(weight, MatrixTensor) and weight.dim() == 2 and weight.transposed == transposed
 
 
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
@@ -118,6 +133,17 @@ def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, **trai
     return weight.matrices[0].rows(input).to(weight.dtype)
 
 
+def _convolve(
+    input: Tensor, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Tensor | None:
+    if not getattr(weight, "window", ()) or groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
+        return None
+    axes = len(weight.window)
+    parts = [(part,) if isinstance(part, int) else tuple(part) for part in (stride, padding, dilation)]
+    window = Window(weight.window, *(part * axes if len(part) == 1 else part for part in parts))
+    return weight.matrices[0].convolve(input, bias, window)
+
+
 def _index(weight: Any, index: Any) -> Tensor | None:
     is_number = type(index) is int or (type(index) is Tensor and index.dim() == 0 and index.dtype != torch.bool)
     if not (is_number and weight.stacked):
@@ -133,10 +159,12 @@ def _assign(target: Any, *args: Any) -> None:
 
 def _transpose(weight: MatrixTensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
     last = weight.dim() - 1
-    return weight._like(flip=True) if {dim0 % weight.dim(), dim1 % weight.dim()} == {last - 1, last} else None
+    flips = {dim0 % weight.dim(), dim1 % weight.dim()} == {last - 1, last} and not weight.window
+    return weight._like(flip=True) if flips else None
 
 
 def _to(weight: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    kwargs.pop("memory_format", None)
     # A plain empty tensor reads the many spellings of `to`.
     target = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*args, **kwargs)
     if not isinstance(weight, MatrixTensor) or not target.is_floating_point():
@@ -158,6 +186,7 @@ def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Tensor | None
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.linear: _linear,
     F.embedding: _embedding,
+    **dict.fromkeys((F.conv1d, F.conv2d), _convolve),
     **dict.fromkeys(
         (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm), _matmul
     ),

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from ..kernels.library import PANEL, Linear
 from ..nn.tensor import MatrixTensor
 from .parts import Parts, activation_code, is_norm, is_projection, require
-from .structs import LANES, MAX_HEAD_SIZE, MAX_QUERIES, PANEL, Layer, Linear, Mlp
+from .structs import LANES, MAX_HEAD_SIZE, MAX_QUERIES, Layer, Mlp
 from .trace import Call, Trace
 
 # n is a norm, and B a branch: attention, then the MLP.

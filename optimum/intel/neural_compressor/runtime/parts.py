@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..kernels.library import TYPE_CODES
+from ..kernels.library import TYPE_CODES, Linear, Vector
 from ..kernels.native import NativeMatrix
 from ..nn.layers import QuantizedConv1D, QuantizedLinear
-from .structs import LANES, Linear, Norm, Vector
+from .structs import LANES, Norm
 from .trace import Unsupported
 
 # In the order of `Activation` in csrc/runtime/decoder_kernels.h.

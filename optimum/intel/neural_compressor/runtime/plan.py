@@ -56,9 +56,11 @@ class Plan:
         self.decoder = Decoder((Layer * len(layers))(*layers), self.width, 0, final_norm)
         self._layers = layers  # They own their arrays of experts.
         roundings = {matrix.rounding for matrix in self.parts.matrices}
+        require(max(roundings) < Rounding.TOKEN, "its activations are static, or have one scale a token")
         require(roundings in ({Rounding.NONE}, {Rounding.ONCE}), "its layers round their activations in different ways")
         self.decoder.rounded = roundings.pop()
-        if is_packed(self.head) and self.head.weight.matrices[0].inputs == self.width:
+        head = self.head.weight.matrices[0] if is_packed(self.head) else None
+        if head and head.inputs == self.width and head.rounding < Rounding.TOKEN:
             self.decoder.head = self.parts.linear(self.head)
             self.decoder.head_rounding = self.parts.matrices[-1].rounding
         self.vocabulary = self.decoder.head.weight.outputs  # Zero if the head runs in PyTorch.

@@ -1,40 +1,26 @@
 """The structures of csrc/runtime/decoder.h, field for field."""
 
 from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
-from typing import Any
 
-from ..kernels.library import Weight
+from ..kernels.library import Linear, Vector, fields
 
 PAGE = 32
-PANEL = 32
 MAX_HEAD_SIZE = 256
 MAX_QUERIES = 48
 # Widths are whole numbers of the widest vector.
 LANES = 16
 
 
-def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
-    return [(name, kind) for kind, names in groups for name in names.split()]
-
-
-class Vector(Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int64, "type"))
-
-
 class Norm(Structure):
-    _fields_ = _fields((Vector, "weight bias"), (c_int64, "centered"), (c_float, "epsilon offset"))
-
-
-class Linear(Structure):
-    _fields_ = _fields((Weight, "weight"), (Vector, "bias"))
+    _fields_ = fields((Vector, "weight bias"), (c_int64, "centered"), (c_float, "epsilon offset"))
 
 
 class Mlp(Structure):
-    _fields_ = _fields((Linear, "gate up down"), (c_int64, "up_panel"))
+    _fields_ = fields((Linear, "gate up down"), (c_int64, "up_panel"))
 
 
 class Layer(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (Norm, "attention_norm query_norm key_norm attention_out_norm mlp_norm mlp_out_norm"),
         (Linear * 3, "projections"),
         (Linear, "out"),
@@ -46,7 +32,7 @@ class Layer(Structure):
 
 
 class Decoder(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (POINTER(Layer), "layers"),
         (c_int64, "width rounded"),
         (Norm, "final_norm"),
@@ -56,7 +42,7 @@ class Decoder(Structure):
 
 
 class Step(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_int64, "batch tokens past mask_width kept first_layer end_layer"),
         (c_void_p, "hidden mask rotaries caches normed logits"),
     )

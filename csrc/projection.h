@@ -1,0 +1,114 @@
+// A linear layer with its own way of rounding inputs, as encoders and convolutions use it: many rows, all float32.
+#pragma once
+
+#include "linear.h"
+
+namespace inc {
+
+// Mirrored by kernels/library.py. The last three are for kToken and kStatic only.
+struct Projection {
+  Linear linear;
+  Rounding rounding;
+  const float* totals;       // [panels * kPanel], see PanelFacts.
+  const float* multipliers;  // [inputs], or null.
+  Grid grid;                 // For kStatic.
+
+  bool is_int8() const { return rounding >= kToken; }
+  int64_t inputs() const { return linear.weight.inputs; }
+  int64_t outputs() const { return linear.weight.outputs; }
+};
+
+// Rows in the form that one projection takes.
+struct Staged {
+  Activations blocks;
+  Int8Rows whole;
+};
+
+// Memory for up to kMaxRows staged rows.
+class Room {
+ public:
+  void reserve(const Kernels& kernels, const Projection& projection, int64_t rows, int threads) {
+    const Weight& weight = projection.linear.weight;
+    if (!projection.is_int8()) return stage_.reserve(weight, projection.rounding, stage_room(rows, threads));
+    codes_.reserve((rows + kInt8TileRows) * weight.padded_inputs() * kernels.int8.code_bytes);
+    facts_.reserve(rows);
+  }
+
+  Staged view(const Kernels& kernels, const Projection& projection, int64_t rows) const {
+    const Weight& weight = projection.linear.weight;
+    if (!projection.is_int8()) return {stage_.view(weight, projection.rounding, rows), {}};
+    return {{}, {rows, weight.spans(), kSpan * kernels.int8.code_bytes, codes_.data(), facts_.data()}};
+  }
+
+ private:
+  Stage stage_;
+  Scratch<uint8_t> codes_;
+  Scratch<RowFacts> facts_;
+};
+
+// source(row, spare) returns a row's values, and may put them in `spare`: the member's own room for a padded row.
+template <class Source>
+Staged stage(const Kernels& kernels, Member& member, const Projection& projection, const Room& room, int64_t rows,
+             float* spare, const Source& source) {
+  const Staged x = room.view(kernels, projection, rows);
+  const int64_t inputs = projection.inputs();
+  if (!projection.is_int8()) {
+    const auto fill = [&](const Activations&, int64_t row, float* to) {
+      if (const float* values = source(row, to); values != to) std::copy_n(values, inputs, to);
+    };
+    return {stage_rows(kernels, member, x.blocks, inputs, spare, fill), {}};
+  }
+  // Two rows share a cache line.
+  member.share(ceil_div(rows, 2), [&](int64_t pair) {
+    for (int64_t row = 2 * pair; row < std::min(rows, 2 * pair + 2); ++row) {
+      const float* values = source(row, spare);
+      const Grid grid = projection.rounding == kStatic
+                            ? projection.grid
+                            : spanning(kernels.int8.find_range(values, projection.multipliers, inputs));
+      x.whole.facts[row] =
+          kernels.int8.round(values, projection.multipliers, inputs, grid, x.whole.row(row), x.whole.step());
+    }
+  });
+  return x;
+}
+
+// A room for each member. They belong to the calling thread, and only ever grow.
+const Room* reserve_rooms(const Kernels& kernels, const Projection& projection, int64_t rows, int threads);
+
+// Writes the activation of x W^T + bias to `output`, or adds it there.
+void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x,
+             const Output& output);
+
+// How a team goes through many rows. With enough of them, each member takes chunks through all steps alone, and they
+// stay in its own cache. With few, all members work on each step of one chunk.
+struct Chunks {
+  Chunks(int64_t rows, int threads) : rows(rows), alone(rows >= kFewestAlone * threads) {
+    const int64_t turns = alone ? threads : 1;
+    count = ceil_div(rows, (alone ? kMostAlone : kMaxRows) * turns) * turns;
+  }
+
+  static constexpr int64_t kFewestAlone = 4 * kInt8TileRows, kMostAlone = 8 * kInt8TileRows;
+  int64_t rows;
+  bool alone;
+  int64_t count;
+
+  // The most rows that room `index` of a team must hold, for this number of rows or any smaller one.
+  static int64_t room(int64_t rows, int index) { return std::min(rows, index ? kMostAlone : kMaxRows); }
+
+  // Calls body(worker, index of the room to use, first row, rows).
+  template <class Body>
+  void run(Member& member, const Body& body) const {
+    const auto start = [&](int64_t chunk) {
+      return std::min(rows, ceil_div(rows, kInt8TileRows) * chunk / count * kInt8TileRows);
+    };
+    if (!alone) {
+      for (int64_t chunk = 0; chunk < count; ++chunk) body(member, 0, start(chunk), start(chunk + 1) - start(chunk));
+      return;
+    }
+    Member worker = member.by_itself();
+    member.share(count,
+                 [&](int64_t chunk) { body(worker, member.index, start(chunk), start(chunk + 1) - start(chunk)); });
+  }
+};
+
+}  // namespace inc
