@@ -12,7 +12,7 @@ from benchmarks.divergence import split_windows
 def find_checkpoint(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model).resolve()
-    patterns = ["*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+    patterns = ["*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
     return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 

@@ -5,8 +5,6 @@ python -m benchmarks.compare --model HuggingFaceTB/SmolLM2-135M-Instruct --text 
 
 import json
 import logging
-import platform
-import re
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -20,6 +18,7 @@ from benchmarks.checkpoints import cache_folder, find_checkpoint, read_windows
 from benchmarks.conversion.recipes import Job
 from benchmarks.divergence import WINDOW_TOKENS, mean_divergences
 from benchmarks.engines import ENGINES
+from benchmarks.machine import cpu_name
 from benchmarks.options import parse
 from benchmarks.probe import hopeless, probe
 from benchmarks.report import markdown
@@ -30,11 +29,6 @@ from benchmarks.worker import Worker
 logger = logging.getLogger("benchmarks")
 
 REFERENCE = "float32"
-
-
-def cpu_name() -> str:
-    name = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{name[1] if name else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def prepare(name: str, job: Job, work_dir: Path) -> tuple[Path, Path]:

@@ -1,4 +1,4 @@
-"""The command line of `benchmarks.compare`."""
+"""The command line of `benchmarks.compare`, and what the others share with it."""
 
 import argparse
 from collections.abc import Callable
@@ -23,14 +23,23 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--prompt-tokens", type=at_least(1), default=256, help="default: %(default)s")
     add("--new-tokens", type=at_least(2), default=48, help="default: %(default)s")
     add("--rounds", type=at_least(1), default=3, help="timed rounds after the warm-up (default: %(default)s)")
-    add("--threads", type=at_least(1), default=torch.get_num_threads(), help="default: %(default)s")
     add("--json", type=Path, help="also write the figures, with every round's, to this file")
-    add("--work-dir", type=Path, default=ROOT / "benchmarks" / "work", help="keeps converted models and peers' venvs")
-    add("--convert-only", action="store_true", help="install the peers and convert the model, but measure nothing")
+    add_common(parser)
     options = parser.parse_args(arguments)
     options.method = options.method or ("gptq" if options.calibration else "rtn")
-    options.work_dir = options.work_dir.resolve()  # Subprocesses start in another folder.
     return options
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--threads", type=at_least(1), default=torch.get_num_threads(), help="default: %(default)s")
+    add(
+        "--work-dir",
+        type=lambda text: Path(text).resolve(),  # Subprocesses start in another folder.
+        default=ROOT / "benchmarks" / "work",
+        help="keeps converted models and peers' venvs",
+    )
+    add("--convert-only", action="store_true", help="install the peers and convert the models, but measure nothing")
 
 
 def existing_file(text: str) -> Path:

@@ -9,6 +9,14 @@ def markdown(comparison: Comparison) -> str:
     return "\n\n".join(part for part in (_heading(comparison), _table(comparison), _settings(comparison)) if part)
 
 
+def table(rows: list[dict[str, str]]) -> str:
+    """Each row maps headings to cells, and may leave some out."""
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [headings, ["---"] + ["---:"] * (len(headings) - 1)]
+    lines += [[row.get(heading, "") for heading in headings] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def _heading(comparison: Comparison) -> str:
     method = f" Ours is quantized by {comparison.method}." if {"ours", "ours-general"} & {*comparison.results} else ""
     return (
@@ -41,9 +49,7 @@ def _table(comparison: Comparison) -> str:
     }
     if any(result.kl is not None for result in results):
         columns["KL"] = lambda result: f"{result.kl:.3f}"
-    rows = [list(columns), ["---"] + ["---:"] * (len(columns) - 1)]
-    rows += [[cell(result) for cell in columns.values()] for result in results]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return table([{heading: cell(result) for heading, cell in columns.items()} for result in results])
 
 
 def _settings(comparison: Comparison) -> str:

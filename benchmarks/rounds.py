@@ -3,12 +3,16 @@
 import logging
 import random
 import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from benchmarks.bandwidth import read_bandwidth
 from benchmarks.results import Trial
 from benchmarks.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+Key = TypeVar("Key")
 
 
 def make_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
@@ -35,3 +39,15 @@ def run_rounds(entrants: list[tuple[Worker, Trial]], prompts: list[list[int]], n
     for worker, trial in entrants:
         trial.peak_bytes = worker.call("peak_bytes")
     return bandwidth
+
+
+def best_seconds(turns: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
+    """Each turn returns the seconds that it took. All take one in each round."""
+    seconds = [{key: turn() for key, turn in turns.items()} for _ in range(rounds)]
+    return {key: min(one_round[key] for one_round in seconds) for key in turns}
+
+
+def seconds_of(function: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start

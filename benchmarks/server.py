@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -52,17 +53,17 @@ class Server:
         np.save(path, self.runner.logits(tokens))
 
 
-def main(runner_module: str) -> None:
+def serve(make_server: Callable[[str], object]) -> None:
     # In a group of its own, a paused worker is hung up by the kernel if the driver is killed.
     os.setpgrp()
     # Native libraries print too, so replies keep the pipe and all else goes to standard error.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    server = Server(runner_module)
+    server = make_server(sys.argv[1])
     for line in sys.stdin:
         method, arguments = json.loads(line)
         print(json.dumps(getattr(server, method)(**arguments)), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    serve(Server)

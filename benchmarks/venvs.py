@@ -27,11 +27,11 @@ def openvino(work_dir: Path) -> Path:
     def install(python: Path) -> None:
         torch = _install_torch(python)
         # Pinned again, or the newest torchvision brings its own torch.
-        run(python, "-m", "pip", "install", torch, "optimum-intel[openvino]", "openvino-genai")
+        run(python, "-m", "pip", "install", torch, "optimum-intel[openvino]", "openvino-genai", "datasets")
         # PyPI's torchvision fails at import beside a CPU build of torch, and language models don't need it.
         run(python, "-m", "pip", "uninstall", "--yes", "torchvision")
 
-    return _interpreter(work_dir / "venvs" / "openvino", "openvino_genai", install)
+    return _interpreter(work_dir / "venvs" / "openvino", "openvino_genai, datasets", install)
 
 
 def auto_round(work_dir: Path) -> Path:

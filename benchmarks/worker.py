@@ -18,10 +18,12 @@ from benchmarks.runners.base import Timing
 class Worker:
     """Paused between calls, so that its thread pool can't spin while another engine is timed."""
 
-    def __init__(self, python: Path, runner: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, python: Path, runner: str, environment: dict[str, str], server: str = "benchmarks.server"
+    ) -> None:
         self.runner = runner
         self.process = subprocess.Popen(
-            [python, "-m", "benchmarks.server", runner],
+            [python, "-m", server, runner],
             cwd=ROOT,
             env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | environment,
             stdin=subprocess.PIPE,
@@ -30,7 +32,7 @@ class Worker:
         )
 
     def call(self, method: str, **arguments: Any) -> Any:
-        """Call a method of `benchmarks.server.Server`."""
+        """Call a method of the server module's `Server`."""
         assert self.process.stdin and self.process.stdout
         self.process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):  # The empty reply reports it.

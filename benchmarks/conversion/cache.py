@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 
-def cached(folder: Path, write: Callable[[Path], None]) -> Path:
+def cached(folder: Path, write: Callable[[Path], None], remake: bool = False) -> Path:
     """Have `write` fill `folder` unless it exists. The folder appears whole or not at all."""
+    if remake and folder.exists():
+        shutil.rmtree(folder)
     if not folder.exists():
         logger.info("Writing %s", folder)
         folder.parent.mkdir(parents=True, exist_ok=True)

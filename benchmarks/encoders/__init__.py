@@ -1,0 +1,1 @@
+"""A text classifier in int8, beside float32 and OpenVINO."""
