@@ -34,6 +34,9 @@ class Compression(TrainerCallback):
     def find(self, name: str) -> Any:
         return next((technique for technique in self.techniques if technique.name == name), None)
 
+    def facts(self) -> dict[str, dict[str, Any]]:
+        return {name: technique.facts() if (technique := self.find(name)) else {} for name in ORDER}
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         for technique in self.techniques:
             technique.begin(state.global_step, state.max_steps)

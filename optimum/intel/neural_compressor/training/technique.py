@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 Inputs = dict[str, Any]
+IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,10 @@ class Run:
     tokenizer: Any
     # One shuffled pass over the training set, on the model's device. Every call and every rank gets the same batches.
     batches: Callable[[], Iterator[Inputs]]
-    columns: frozenset[str]  # Those of `Technique.columns` that the training set has. `batches` leaves them out.
+    first_columns: Inputs  # What the first batch has of `Technique.columns`. `batches` leaves those out.
     is_resumed: bool  # `load_state_dict` will follow, so calibration would be wasted.
+    is_sharded: bool  # FSDP will shard the model.
+    compare_logits: Callable[..., torch.Tensor]  # The trainer's `compute_distillation_loss`, which users override.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Technique:
 
     name: str  # Its key in inc_config.json and in checkpoints.
     columns: tuple[str, ...] = ()  # Of the dataset: they survive column removal, and the model does not get them.
-    needs_labels = True  # False if `loss` makes no use of the task's loss.
+    needs_labels = True  # False if `loss` gives one that can do without the task's.
 
     def prepare(self, model: Any, run: Run) -> None:
         """Checks and changes the model, once, before it is wrapped or sharded and before there is an optimizer.

@@ -10,19 +10,21 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Seq2SeqTrainer
 
+from ..configuration.distillation import KnowledgeDistillationLossConfig
 from .checkpoints import CheckpointingTrainer
 from .compression import ORDER, Compression
+from .distillation.logits import logits_of, soft_loss
+from .pruning.technique import percent_of_zeros
 from .ranks import whole
 from .saving import save_final
-from .technique import Batch, Inputs, Run, Technique
+from .technique import IGNORED_LABEL, Batch, Inputs, Run, Technique
 
 # The module and class of each. They are imported when used.
 TECHNIQUES = {
     "pruning": ("pruning.technique", "Pruning"),
-    "distillation": ("distillation", "Distillation"),
+    "distillation": ("distillation.technique", "Distillation"),
     "quantization": ("quantization.technique", "AwareTraining"),
 }
-IGNORED_LABEL = -100
 
 
 class INCTrainer(CheckpointingTrainer):
@@ -115,6 +117,17 @@ class INCTrainer(CheckpointingTrainer):
             loss = technique.loss(loss, Batch(inputs, columns, outputs))
         return (loss * share, outputs) if return_outputs else loss * share
 
+    def compute_distillation_loss(self, student_outputs: Any, teacher_outputs: Any) -> torch.Tensor:
+        """The teacher's part of the loss. Each side is a tuple of logits: one, or those of start and end."""
+        criterion = getattr(self.distillation_config, "criterion", None)
+        if not isinstance(criterion, KnowledgeDistillationLossConfig):
+            raise ValueError("compute_distillation_loss needs a distillation_config with a criterion on logits.")
+        return soft_loss(criterion, logits_of(student_outputs, "student"), logits_of(teacher_outputs, "teacher"))
+
+    def get_model_sparsity(self) -> float:
+        """The percent of zeros in the 2-D and 4-D weights, embeddings included. 0.0 without compression."""
+        return percent_of_zeros(self.model) if self.compression.techniques else 0.0
+
     def prediction_step(self, model: Any, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
         inputs = {name: value for name, value in inputs.items() if name not in self._columns()}
         return super().prediction_step(model, inputs, *args, **kwargs)
@@ -136,8 +149,7 @@ class INCTrainer(CheckpointingTrainer):
             return super().save_model(output_dir, _internal_call)
         final = self.final_model()
         if self.args.should_save:
-            parts = {name: each.facts() if (each := self.compression.find(name)) else {} for name in ORDER}
-            save_final(final, self.processing_class, parts, output_dir or self.args.output_dir)
+            save_final(final, self.processing_class, self.compression.facts(), output_dir or self.args.output_dir)
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -162,12 +174,22 @@ class INCTrainer(CheckpointingTrainer):
                 "weights: use DDP or FSDP version 2."
             )
         before = set(model.parameters())
-        columns = frozenset(self._columns()).intersection(next(self._batches(model), ()))
+        if (first := next(self._batches(model), None)) is None:
+            raise ValueError("The train_dataset is empty.")
+        columns = {name: first[name] for name in self._columns() if name in first}
 
         def batches() -> Iterator[Inputs]:
             return ({k: v for k, v in inputs.items() if k not in columns} for inputs in self._batches(model))
 
-        run = Run(self.args, self.processing_class, batches, columns, self._is_resumed)
+        run = Run(
+            self.args,
+            self.processing_class,
+            batches,
+            columns,
+            self._is_resumed,
+            self.is_fsdp_enabled,
+            self.compute_distillation_loss,
+        )
         for technique in techniques:
             self.compression.add(technique, model, run)
         if self.optimizer is not None and (added := [p for p in model.parameters() if p not in before]):

@@ -1,0 +1,229 @@
+"""`WeightPruningConfig`, with the arguments of Neural Compressor 2."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from .values import read_count, read_rate, read_share
+
+# The sparsity at progress t from 0 to 1, for the target s.
+SCHEDULES: dict[str, Callable[[float, float], float]] = {
+    "exp": lambda t, s: 1 - (1 - s) ** t,
+    "linear": lambda t, s: s * t,
+    "cube": lambda t, s: s * t**3,
+    "cos": lambda t, s: s * (1 - math.cos(t * math.pi / 2)),
+}
+CRITERIA = ("magnitude", "gradient", "snip", "snip_momentum", "block_mask", "retrain_free")
+PATTERN_LOCK, SPARSE_GPT, PROGRESSIVE = "pattern_lock", "sparse_gpt", "_progressive"
+PRUNING_TYPES = (*CRITERIA, *(name + PROGRESSIVE for name in CRITERIA), PATTERN_LOCK, SPARSE_GPT)
+KEYWORDS = {
+    "criterion_type": None,
+    "criterion_reduce_type": "mean",
+    "reg_type": None,
+    "parameters": {"reg_coeff": 0.0},
+    "resume_from_pruned_checkpoint": False,
+    "num_samples": 128,
+}
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Blocks of `outputs` by `inputs`, where None is all of them. With `zeros`, only so many of a block are pruned."""
+
+    name: str
+    outputs: int | None = 1
+    inputs: int | None = 1
+    zeros: int | None = None
+
+    @property
+    def is_heads(self) -> bool:
+        return self.name == "mha"
+
+    @property
+    def can_be_cut(self) -> bool:
+        return self.outputs is None or self.inputs is None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One entry of `pruning_configs`, checked."""
+
+    criterion: str  # One of CRITERIA, PATTERN_LOCK or SPARSE_GPT.
+    is_progressive: bool
+    reduction: str
+    pattern: Pattern
+    target: float
+    least: float
+    most: float
+    is_global: bool
+    start: int
+    end: int
+    frequency: int
+    schedule: str
+    names: tuple[str, ...]
+    excluded_names: tuple[str, ...]
+    types: tuple[str, ...]
+    lasso: float
+    keeps_zeros: bool
+    samples: int
+
+    def sparsity_at(self, step: int) -> float:
+        if step >= self.end:
+            return self.target
+        return SCHEDULES[self.schedule]((step - self.start) / (self.end - self.start), self.target)
+
+    def last_pruning(self, step: int) -> int:
+        """The latest step of the schedule up to `step`, or -1."""
+        if step >= self.end:
+            return self.end
+        return step - (step - self.start) % self.frequency if step >= self.start else -1
+
+
+class WeightPruningConfig:
+    """Each dict of `pruning_configs` describes one pruner. What it lacks comes from the other arguments."""
+
+    def __init__(
+        self,
+        pruning_configs: Sequence[dict[str, Any]] = ({},),
+        target_sparsity: float = 0.9,
+        pruning_type: str = "snip_momentum",
+        pattern: str = "4x1",
+        op_names: Sequence[str] = (),
+        excluded_op_names: Sequence[str] = (),
+        backend: str | None = None,
+        start_step: int = 0,
+        end_step: int = 0,
+        pruning_scope: str = "global",
+        pruning_frequency: int = 1,
+        min_sparsity_ratio_per_op: float = 0.0,
+        max_sparsity_ratio_per_op: float = 0.98,
+        sparsity_decay_type: str = "exp",
+        pruning_op_types: Sequence[str] = ("Conv", "Linear"),
+        low_memory_usage: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        named = {name: value for name, value in locals().items() if name not in ("self", "pruning_configs", "kwargs")}
+        _refuse_unknown(kwargs, [*named, *KEYWORDS])
+        if not (isinstance(pruning_configs, list | tuple) and all(isinstance(each, dict) for each in pruning_configs)):
+            raise ValueError(f"pruning_configs={pruning_configs!r} must be a list of dicts.")
+        self.pruning_configs = [dict(each) for each in pruning_configs] or [{}]
+        self.weight_compression = SimpleNamespace(**named | KEYWORDS | kwargs)
+        self.plans()
+
+    def plans(self) -> list[Plan]:
+        shared = vars(self.weight_compression)
+        for own in self.pruning_configs:
+            _refuse_unknown(own, shared)
+        return [_read_plan(SimpleNamespace(**shared | own)) for own in self.pruning_configs]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"pruning_configs": self.pruning_configs} | vars(self.weight_compression)
+
+    def __repr__(self) -> str:
+        return f"WeightPruningConfig({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+
+def read_pattern(value: Any) -> Pattern:
+    name = str(value).lower()
+    if name in (whole := {"mha": (None, None), "channelx1": (None, 1), "1xchannel": (1, None)}):
+        return Pattern(name, *whole[name])
+    if found := re.fullmatch(r"([1-9]\d*)([x:])([1-9]\d*)", name):
+        first, second = int(found[1]), int(found[3])
+        if found[2] == "x":
+            return Pattern(name, first, second)
+        if first < second:
+            return Pattern(name, 1, second, zeros=first)
+    raise ValueError(
+        f"pattern={value!r} is not supported: use NxM such as '4x1', N:M with N below M such as '2:4', "
+        "'channelx1', '1xchannel' or 'mha'."
+    )
+
+
+def _read_plan(given: SimpleNamespace) -> Plan:
+    if given.backend not in (None, "pytorch", "default"):
+        raise ValueError(f"backend={given.backend!r} is not supported: pruning runs on PyTorch.")
+    if given.low_memory_usage:
+        raise ValueError("low_memory_usage=True is not supported: pruning_type='magnitude' keeps no scores.")
+    kind = _read_choice("pruning_type", given.pruning_type, PRUNING_TYPES)
+    criterion = kind.removesuffix(PROGRESSIVE)
+    if given.criterion_type not in (None, criterion):
+        if criterion not in CRITERIA:
+            raise ValueError(f"criterion_type={given.criterion_type!r} can't be used with pruning_type={kind!r}.")
+        criterion = _read_choice("criterion_type", given.criterion_type, CRITERIA)
+    plan = Plan(
+        criterion=criterion,
+        is_progressive=kind.endswith(PROGRESSIVE),
+        reduction=_read_choice("criterion_reduce_type", given.criterion_reduce_type, ("mean", "sum", "max")),
+        pattern=read_pattern(given.pattern),
+        target=read_share("target_sparsity", given.target_sparsity),
+        least=read_share("min_sparsity_ratio_per_op", given.min_sparsity_ratio_per_op),
+        most=read_share("max_sparsity_ratio_per_op", given.max_sparsity_ratio_per_op),
+        is_global=_read_choice("pruning_scope", given.pruning_scope, ("global", "local")) == "global",
+        start=read_count("start_step", given.start_step, 0),
+        end=read_count("end_step", given.end_step, 0),
+        frequency=read_count("pruning_frequency", given.pruning_frequency),
+        schedule=_read_choice("sparsity_decay_type", given.sparsity_decay_type, SCHEDULES),
+        names=_read_expressions("op_names", given.op_names),
+        excluded_names=_read_expressions("excluded_op_names", given.excluded_op_names),
+        types=_read_expressions("pruning_op_types", given.pruning_op_types),
+        lasso=_read_lasso(given.reg_type, given.parameters),
+        keeps_zeros=criterion == PATTERN_LOCK or bool(given.resume_from_pruned_checkpoint),
+        samples=read_count("num_samples", given.num_samples),
+    )
+    if criterion != SPARSE_GPT and plan.samples != KEYWORDS["num_samples"]:
+        raise ValueError(f"num_samples is for pruning_type='sparse_gpt', not {kind!r}.")
+    if plan.lasso and (criterion == PATTERN_LOCK or plan.pattern.zeros):
+        raise ValueError("reg_type='group_lasso' needs whole blocks to shrink: it can't go with N:M or pattern_lock.")
+    if criterion != PATTERN_LOCK:
+        _check_reachable(plan)
+    return plan
+
+
+def _check_reachable(plan: Plan) -> None:
+    pattern = plan.pattern
+    if plan.end < plan.start:
+        raise ValueError(f"end_step={plan.end} is before start_step={plan.start}.")
+    if not plan.least <= plan.target <= plan.most or plan.target == 1:
+        raise ValueError(
+            f"target_sparsity={plan.target} can't be reached: it must be below 1, and from "
+            f"min_sparsity_ratio_per_op={plan.least} to max_sparsity_ratio_per_op={plan.most}."
+        )
+    if pattern.zeros and pattern.inputs and plan.target > (limit := pattern.zeros / pattern.inputs):
+        raise ValueError(f"target_sparsity={plan.target} can't be reached with {pattern.name}: use {limit:g} or less.")
+    if plan.is_progressive and min(plan.frequency, plan.end - plan.start) < 2:
+        raise ValueError(
+            "Progressive pruning works between the steps of the schedule: it needs a pruning_frequency of 2 or more, "
+            "and an end_step at least that far after start_step."
+        )
+
+
+def _read_lasso(kind: Any, parameters: Any) -> float:
+    if not isinstance(parameters, dict) or parameters.keys() - {"reg_coeff"}:
+        raise ValueError(f"parameters={parameters!r} is not supported: its only key is 'reg_coeff'.")
+    if kind is None:
+        if parameters.get("reg_coeff"):
+            raise ValueError("reg_coeff has no effect without reg_type='group_lasso'.")
+        return 0.0
+    _read_choice("reg_type", kind, ("group_lasso",))
+    return read_rate("reg_coeff", parameters.get("reg_coeff"))
+
+
+def _read_choice(argument: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{argument}={value!r} is not supported: use one of {', '.join(choices)}.")
+    return value
+
+
+def _read_expressions(argument: str, value: Any) -> tuple[str, ...]:
+    try:
+        return tuple(re.compile(each).pattern for each in ([value] if isinstance(value, str) else value or ()))
+    except (re.error, TypeError) as error:
+        raise ValueError(f"{argument}={value!r} must be a list of regular expressions: {error}.") from error
+
+
+def _refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"WeightPruningConfig has no option {unknown[0]!r}: it has {', '.join(known)}.")

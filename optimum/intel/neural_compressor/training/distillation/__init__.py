@@ -1,0 +1,1 @@
+"""Distillation: on logits, or on the outputs of layers."""
