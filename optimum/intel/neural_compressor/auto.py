@@ -1,23 +1,31 @@
 """The `inc` method of Transformers' auto classes, and what a quantized model gains."""
 
 import copy
+import importlib
 import os
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .checkpoint.manifest import OUR_KEY, Manifest, is_ours
+from .checkpoint.companions import copy_companions
+from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
 from .checkpoint.writer import describe_model, write_folder
+from .configuration.inc_config import INCConfig
 from .configuration.neural_compressor import is_neural_compressors, translate
+from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.convert import quantize_model
-from .conversion.errors import check_device
+from .conversion.errors import check_device, check_float_model
+from .conversion.int8.convert import quantize_int8
+from .conversion.int8.group import STATIC_WORDS
 from .conversion.methods import CHECKS
 from .conversion.stored import ON_DISK, read_on_demand
 from .nn.layers import memory_footprint
@@ -43,12 +51,25 @@ class SavedConfig(QuantizationConfigMixin):
         return self.description.get(key, default)
 
 
+class Preprocessors(NamedTuple):
+    """What is saved beside a model: its tokenizer, and the files of its processor where it came from."""
+
+    tokenizer: Any
+    source: str
+
+    def save_pretrained(self, folder: Path) -> None:
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+        copy_companions(self.source, folder)
+
+
 class INCHfQuantizer(HfQuantizer):
     """Transformers' hooks around loading. It also stays on the model, to remember where the tokenizer is."""
 
     is_trainable = True  # Gradients pass through the layers, to adapters and norms.
     tokenizer: Any = None
     find_tokenizer: Any = None  # For a loaded model: a tokenizer is large, and only saving needs it.
+    source = ""  # The folder or Hub name that the model came from.
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -64,7 +85,7 @@ class INCHfQuantizer(HfQuantizer):
         # Only the files show which subfolder the model is in.
         is_local = checkpoint_files and os.path.isdir(model.name_or_path)
         source = os.path.abspath(os.path.dirname(checkpoint_files[0])) if is_local else model.name_or_path
-        self.find_tokenizer = partial(find_tokenizer, source)
+        self.source, self.find_tokenizer = source, partial(find_tokenizer, source)
         if isinstance(self.quantization_config, SavedConfig):
             self.reader = Reader(Manifest.from_dict(self.quantization_config.description[OUR_KEY]), checkpoint_files)
             self.reader.hide_weights(model)
@@ -75,38 +96,80 @@ class INCHfQuantizer(HfQuantizer):
             if self.quantization_config.use_layer_wise:
                 read_on_demand(model)
             tokenizer = self.find_tokenizer() if self.quantization_config.tokenizer is None else None
-            return quantize_in_place(model, self.quantization_config, tokenizer)
+            quantize_in_place(model, self.quantization_config, tokenizer).hf_quantizer.source = self.source
+            return model
         reader = self.__dict__.pop("reader")
         try:
-            config = INCWeightQuantizationConfig(**reader.manifest.options)
+            config = config_from_options(reader.manifest.options)
         except (TypeError, ValueError) as error:
             raise ValueError(f"The quantization_config of config.json is damaged: {error}") from error
         reader.load_weights(model)
         _equip(model, self, config, reader.report)
+        if (reader.folder / FACTS_FILE).exists():  # It may also tell of pruning and distillation.
+            saved = INCConfig.from_pretrained(reader.folder)
+            saved.quantization |= model.inc_config.quantization if reader.report else {}
+            model.inc_config = saved
         return model
 
 
-def quantize_in_place(model: Any, config: Any, tokenizer: Any = None, dtype: torch.dtype | None = None) -> Any:
-    """The config's own tokenizer comes before `tokenizer`, and that before the one beside the model."""
+def config_from_options(options: dict[str, Any]) -> Any:
+    """The config whose `to_dict()` is `options`."""
+    if options.get("approach") == INCQuantizationMode.AWARE_TRAINING.value:
+        module = importlib.import_module(".configuration.aware_training", __package__)
+        return module.QuantizationAwareTrainingConfig(**{key: options[key] for key in options.keys() - {"approach"}})
+    return (PostTrainingQuantConfig if "approach" in options else INCWeightQuantizationConfig)(**options)
+
+
+def quantize_in_place(
+    model: Any,
+    config: Any,
+    tokenizer: Any = None,
+    dtype: torch.dtype | None = None,
+    *,
+    calibrate: Callable[[Any], Any] | None = None,
+    evaluate: Callable[[Any], Any] | None = None,
+) -> Any:
+    """The config's own tokenizer comes before `tokenizer`, and that before the one beside the model.
+
+    `calibrate` and `evaluate` are for int8: see `quantize_int8`.
+    """
     config = check_config(config)
-    recipe = config.recipe()
-    if isinstance(recipe.tokenizer, str | os.PathLike):
-        tokenizer = require_tokenizer(recipe.tokenizer)
-    elif recipe.tokenizer is not None:
-        tokenizer = recipe.tokenizer
+    if isinstance(config.tokenizer, str | os.PathLike):
+        tokenizer = require_tokenizer(config.tokenizer)
+    elif config.tokenizer is not None:
+        tokenizer = config.tokenizer
     elif tokenizer is None:
         tokenizer = find_tokenizer(getattr(model, "name_or_path", ""))
-    report = quantize_model(model, recipe, tokenizer, dtype)
+    if isinstance(config, PostTrainingQuantConfig):
+        check_float_model(model)
+        report = quantize_int8(model, config.recipe(), calibrate, evaluate, dtype)
+    else:
+        report = quantize_model(model, config.recipe(), tokenizer, dtype)
+    return finish_quantized(model, config, report, tokenizer)
+
+
+def finish_quantized(model: Any, config: Any, report: Report | None, tokenizer: Any = None) -> Any:
+    """Makes a Transformers model that holds packed weights a quantized model, which runs natively and saves.
+
+    `config_from_options(config.to_dict())` must give `config` again.
+    """
+    model.eval()
     model.config.dtype = model.dtype
     model.config.quantization_config = SavedConfig(describe_model(model, config.to_dict()))
     quantizer = INCHfQuantizer(model.config.quantization_config)
-    quantizer.tokenizer = tokenizer
+    source = model.name_or_path
+    quantizer.tokenizer, quantizer.source = tokenizer, os.path.abspath(source) if os.path.isdir(source) else source
     _equip(model, quantizer, copy.copy(config), report)
     return model
 
 
-def check_config(config: Any) -> INCWeightQuantizationConfig:
-    """The config to use: `config` itself, or its translation."""
+def check_config(config: Any) -> Any:
+    """The config to use: an `INCWeightQuantizationConfig`, or a `PostTrainingQuantConfig` for int8."""
+    if isinstance(config, PostTrainingQuantConfig):
+        if not config.is_weight_only:
+            config.recipe()
+            return config
+        config = config.weight_only()
     if is_neural_compressors(config):
         config = translate(config)
     if not isinstance(config, INCWeightQuantizationConfig):
@@ -138,12 +201,20 @@ def save_low_bit(
     if is_main_process:
         tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
         options = self.quantization_config.to_dict()
-        shard_size = max_shard_size or (LAYER_WISE_SHARD if self.quantization_config.use_layer_wise else USUAL_SHARD)
-        write_folder(self, save_directory, options, self.quantization_report, tokenizer, shard_size)
+        layer_wise = getattr(self.quantization_config, "use_layer_wise", False)
+        shard_size = max_shard_size or (LAYER_WISE_SHARD if layer_wise else USUAL_SHARD)
+        preprocessors = Preprocessors(tokenizer, quantizer.source)
+        write_folder(self, save_directory, options, self.quantization_report, preprocessors, shard_size)
 
 
-def _equip(model: Any, quantizer: INCHfQuantizer, config: INCWeightQuantizationConfig, report: Report | None) -> None:
-    config.dataset = config.dataset_column = None  # It may be large, and can't always be copied with the model.
+def _equip(model: Any, quantizer: INCHfQuantizer, config: Any, report: Report | None) -> None:
+    for name in vars(config).keys() & {"dataset", "dataset_column", "example_inputs"}:
+        setattr(config, name, None)  # Data may be large, and can't always be copied with the model.
+    model.inc_config = INCConfig(quantization=config)
+    if report and isinstance(config, PostTrainingQuantConfig):
+        is_static = any(layer.scheme.endswith(STATIC_WORDS) for layer in report.layers)
+        samples = report.calibration_samples if is_static and report.calibration_samples else None
+        model.inc_config.quantization |= {"is_static": is_static, "dataset_num_samples": samples}
     model.hf_quantizer, model.quantization_config, model.quantization_report = quantizer, config, report
     model.is_quantized, model.quantization_method = True, METHOD
     model.save_pretrained = partial(save_low_bit, model)
@@ -167,7 +238,8 @@ def register() -> None:
     def from_config(quantization_config: Any, **kwargs: Any) -> Any:
         if isinstance(quantization_config, dict):
             quantization_config = from_dict(quantization_config)
-        if isinstance(quantization_config, INCWeightQuantizationConfig) or is_neural_compressors(quantization_config):
+        ours = INCWeightQuantizationConfig, PostTrainingQuantConfig
+        if isinstance(quantization_config, ours) or is_neural_compressors(quantization_config):
             return INCHfQuantizer(check_config(quantization_config), **kwargs)
         return stock_from_config(quantization_config, **kwargs)
 

@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from optimum.quantization_base import OptimumQuantizer
 
 from .auto import check_config, quantize_in_place, save_low_bit
 from .checkpoint.folder import check_output
 from .checkpoint.sizes import expected_bytes
-from .conversion.errors import check_device, check_float_model
+from .configuration.post_training import PostTrainingQuantConfig
+from .configuration.values import read_count
+from .conversion.errors import check_device, check_float_model, check_float_weights
+from .conversion.int8.batches import Batches
+from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
 from .conversion.team import current_team
 
@@ -42,8 +47,14 @@ class INCQuantizer(OptimumQuantizer):
         task: str | None = None,
         seed: int = DEFAULT_SEED,
     ) -> None:
-        _refuse(eval_fn=eval_fn, calibration_fn=calibration_fn)
-        check_float_model(model)
+        if isinstance(model, nn.Module) and not isinstance(model, PreTrainedModel):
+            check_float_weights(model)
+        else:
+            check_float_model(model)
+        for name, function in {"eval_fn": eval_fn, "calibration_fn": calibration_fn}.items():
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be a function of the model, not {type(function).__name__}.")
+        self.eval_fn, self.calibration_fn = eval_fn, calibration_fn
         self._original_model, self.task, self.seed = model, task, seed
         self._quantized_model: Any = None
 
@@ -63,10 +74,49 @@ class INCQuantizer(OptimumQuantizer):
         **kwargs: Any,
     ) -> None:
         kwargs.pop("weight_only", None)  # The config says so already.
-        _refuse(data_collator=data_collator, file_name=file_name, **kwargs)
+        _refuse("since a folder's files have fixed names", file_name=file_name)
+        _refuse("by INCQuantizer.quantize", **kwargs)
+        config = copy.copy(check_config(quantization_config))
+        if isinstance(config, PostTrainingQuantConfig):
+            calibrate = self._calibration(config, calibration_dataset, batch_size, data_collator, remove_unused_columns)
+            self._quantize_int8(config, save_directory, calibrate)
+            return
+        functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn, "data_collator": data_collator}
+        _refuse("with weight-only quantization", **functions)
         if not remove_unused_columns:
             raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
-        config = copy.copy(check_config(quantization_config))
+        self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
+
+    def _calibration(self, config: Any, dataset: Any, batch_size: int, collate: Any, remove_unused: bool) -> Any:
+        """A function that runs the data through a model, or None."""
+        limit = config.recipe().max_samples
+        if dataset is None:
+            _refuse("without a calibration_dataset", data_collator=collate, calibration_sampling_size=limit)
+            return self.calibration_fn
+        if self.calibration_fn:
+            raise ValueError("Give calibration_dataset or calibration_fn, not both.")
+        batch_size = read_count("batch_size", batch_size)
+        return Batches(self._original_model, dataset, batch_size, collate, remove_unused, limit, self.seed)
+
+    def _quantize_int8(self, config: PostTrainingQuantConfig, folder: str | os.PathLike[str], calibrate: Any) -> None:
+        check_output(folder, sum(parameter.numel() for parameter in self._original_model.parameters()))
+        model, team = _copy_sharing_matrices(self._original_model), current_team()
+        if isinstance(model, PreTrainedModel):
+            quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)
+            save_low_bit(model, folder, is_main_process=team.rank == 0)
+        else:
+            from .checkpoint.component import write_component
+
+            report = quantize_int8(model, config.recipe(), calibrate, self.eval_fn, torch.float32)
+            if team.rank == 0:
+                write_component(model, folder, config.to_dict(), report)
+        self._quantized_model = model
+        team.wait()
+
+    def _quantize_weights(
+        self, config: Any, save_directory: str | os.PathLike[str], calibration_dataset: Any, batch_size: int
+    ) -> None:
+        check_float_model(self._original_model)
         if calibration_dataset is not None:
             if config.dataset is not None:
                 raise ValueError("Give calibration_dataset or the config's dataset, not both.")
@@ -84,9 +134,9 @@ class INCQuantizer(OptimumQuantizer):
         team.wait()
 
 
-def _refuse(**arguments: Any) -> None:
+def _refuse(why: str, /, **arguments: Any) -> None:
     if given := [name for name, value in arguments.items() if value is not None]:
-        raise ValueError(f"{', '.join(given)} is not supported with weight-only quantization.")
+        raise ValueError(f"{', '.join(given)} is not supported {why}.")
 
 
 def _copy_sharing_matrices(model: nn.Module) -> nn.Module:

@@ -19,6 +19,8 @@ class Report:
     layers: list[LayerRecord] = field(default_factory=list)
     calibration_tokens: int = 0
     wrote_own_text: bool = False
+    calibration_samples: int = 0  # For int8, whose samples need not be text.
+    trials: str = ""  # The table of accuracy-aware tuning.
 
     def __str__(self) -> str:
         alike = defaultdict(list)
@@ -31,10 +33,14 @@ class Report:
         if self.calibration_tokens:
             source = "that the model wrote" if self.wrote_own_text else "of the dataset"
             lines.append(f"Calibrated on {self.calibration_tokens:,} tokens {source}.")
+        if self.calibration_samples:
+            lines.append(f"Calibrated on {self.calibration_samples:,} samples.")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        # Earlier releases refuse the keys that they don't know.
+        later = ("calibration_samples", "trials")
+        return {name: value for name, value in asdict(self).items() if value or name not in later}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":

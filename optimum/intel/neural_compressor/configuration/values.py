@@ -60,6 +60,12 @@ def read_flag(argument: str, value: Any) -> bool:
     return bool(value)
 
 
+def read_choice(argument: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{argument}={value!r} is not supported: use {' or '.join(map(repr, choices))}.")
+    return value
+
+
 def read_count(argument: str, value: Any, least: int = 1) -> int:
     if type(value) is not int or value < least:
         raise ValueError(f"{argument}={value!r} must be a whole number of at least {least}.")

@@ -25,6 +25,10 @@ def check_float_model(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"Expected a Transformers model, not {type(model).__name__}.")
     check_float_config(model.config)
+    check_float_weights(model)
+
+
+def check_float_weights(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, MatrixTensor):
             raise ValueError(f"The model is already quantized ({name} is): start from the float model.")

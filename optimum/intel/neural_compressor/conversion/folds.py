@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .probe import probe_ids, run
+from .made_up import made_up_ids
+from .probe import run
 from .replay import Batch, Call, replay
 from .sites import Site
 from .team import Team
@@ -71,7 +72,7 @@ class Fold:
 
 def find_folds(model: Any, blocks: dict[nn.Module, list[Site]]) -> dict[nn.Module, list[Fold]]:
     """The sites must be float and watched."""
-    ids, found = probe_ids(model), {}
+    ids, found = made_up_ids(model), {}
     with closing(replay(model, list(blocks), [Batch(ids)], Team())) as stops:  # type: ignore[type-var]
         for block, calls in stops:
             found[block] = _block_folds(calls[0], blocks[block], model.config.get_text_config()) if calls else []

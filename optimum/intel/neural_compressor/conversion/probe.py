@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from ..text.tokenizer import context_length
+from ..notices import say_once
+from .made_up import MEDIA, made_up_inputs, text_inputs
 from .sites import Site
 from .watched import WatchedMatrix
 
-PROBE_TOKENS = 32
-COMMON_TOKENS = 5000
 # The KL that int8 activations may add in the head alone.
 HEAD_TOLERANCE = 0.005
 
@@ -20,29 +19,17 @@ def reads_text(model: Any) -> bool:
 
 
 def run(model: Any, ids: torch.Tensor) -> Any:
-    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = ids
-    if model.can_generate() or getattr(model.config, "use_cache", False):
-        inputs["use_cache"] = False
-    return model(**inputs)
+    return model(**text_inputs(model, ids))
 
 
-def probe_ids(model: Any) -> torch.Tensor:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    tokens = min(PROBE_TOKENS, (context_length(model) or PROBE_TOKENS + 2) - 2)
-    ids = torch.randint(
-        min(3, vocabulary - 1), min(vocabulary, COMMON_TOKENS), (1, tokens), generator=torch.Generator().manual_seed(0)
-    )
-    if isinstance(end := getattr(model.config, "eos_token_id", None), int) and 0 <= end < vocabulary:
-        ids[0, -1] = end  # Some classifiers read their answer there.
-    return ids
+def probe(model: Any, sites: list[Site], inputs: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step.
 
-
-def probe(model: Any, sites: list[Site]) -> None:
-    """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step."""
-    if not reads_text(model):
-        return
+    Returns the inputs that it ran: those given, or else made up. None if the model takes none that we can make.
+    """
+    inputs = inputs or _usable_inputs(model, sites)
+    if inputs is None:
+        return None
     last: tuple[Site, torch.Tensor] | None = None
 
     def note(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
@@ -58,7 +45,7 @@ def probe(model: Any, sites: list[Site]) -> None:
         for site in sites:
             for matrix in site.watch():
                 matrix.on_input = partial(note, site)
-        run(model, probe_ids(model))
+        model(**inputs)
         return {site: matrix.other_use for site in sites for matrix in site.watched if matrix.other_use}
 
     uses = other_uses()
@@ -68,6 +55,22 @@ def probe(model: Any, sites: list[Site]) -> None:
         uses = other_uses()
     for site, operation in uses.items():
         site.why_float = f"the model's code reads it with {operation}"
+    return inputs
+
+
+def _usable_inputs(model: Any, sites: list[Site]) -> dict[str, Any] | None:
+    """Images and sound come in many shapes, so a guess at them may be wrong."""
+    inputs = made_up_inputs(model)
+    if inputs is None or not inputs.keys() & set(MEDIA):
+        return inputs
+    try:
+        for site in sites:
+            site.watch()
+        model(**inputs)
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+        say_once(f"{type(model).__name__} is not probed, since it does not take made-up inputs: {error}")
+        return None
+    return inputs
 
 
 def _check_head(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:

@@ -1,0 +1,159 @@
+"""From a calibration dataset to calls of a model."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ...text.sources import describe
+from ...text.tokenizer import context_length
+
+# Of a source that has no length, unless calibration_sampling_size says otherwise.
+USUAL_SAMPLES = 100
+LABELS = ("label", "label_ids", "labels")
+WRITTEN_TOKENS = 32
+
+
+class Batches:
+    """Called with a model, it runs the data through it. Making one checks the first batch."""
+
+    def __init__(
+        self,
+        model: Any,
+        dataset: Any,
+        batch_size: int,
+        collate: Any = None,
+        remove_unused_columns: bool = True,
+        limit: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        self.taken = [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind in kinds]
+        self.model, self.collate, self.remove_unused_columns = model, collate, remove_unused_columns
+        self.is_batched = isinstance(dataset, DataLoader)
+        self.batch_size = 1 if self.is_batched else batch_size
+        if isinstance(dataset, DataLoader):
+            if collate:
+                raise ValueError("data_collator would have no effect: a DataLoader has made its batches already.")
+            dataset = list(islice(dataset, -(-(limit or _length(dataset.dataset)) // (dataset.batch_size or 1))))
+        elif isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__") or not _is_sized(dataset):
+            dataset = list(islice(dataset, limit or USUAL_SAMPLES))
+        self.dataset = dataset
+        order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed)).tolist()
+        self.order = order if self.is_batched else order[:limit]
+        if not self.order:
+            raise ValueError(f"calibration_dataset is empty: {describe(dataset)} has no rows.")
+        next(iter(self))
+        self.samples = 0
+
+    def __call__(self, model: Any) -> None:
+        self.samples = 0
+        for batch in self:
+            self.samples += next((len(value) for value in batch.values() if torch.is_tensor(value) and value.dim()), 1)
+            if _has_decoder(model) and not batch.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}:
+                self._write(model, batch)
+            else:
+                model(**batch)
+
+    def _write(self, model: Any, batch: dict[str, Any]) -> None:
+        """Without targets, a decoder is calibrated on what it writes."""
+        if not model.can_generate():
+            raise ValueError(f"calibration_dataset needs a column decoder_input_ids for {type(model).__name__}.")
+        length = min(WRITTEN_TOKENS, (getattr(model.config, "max_target_positions", None) or 2 * WRITTEN_TOKENS) // 2)
+        model.generate(**batch, max_new_tokens=length, min_length=0, do_sample=False, num_beams=1)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for first in range(0, len(self.order), self.batch_size):
+            rows = [self._columns(self.dataset[index]) for index in self.order[first : first + self.batch_size]]
+            batches = rows if self.is_batched else [self.collate(rows)] if self.collate else self._stacked(rows)
+            yield from map(self._checked, batches)
+
+    def _columns(self, row: Any) -> Any:
+        if not isinstance(row, Mapping):
+            if self.collate:
+                return row
+            # A bare input, or one with its label.
+            return {self.taken[0]: row[0] if isinstance(row, list | tuple) and torch.is_tensor(row[0]) else row}
+        if not self.remove_unused_columns:
+            return dict(row)
+        if not row.keys() & set(self.taken) - set(LABELS):
+            raise self._wrong_columns(list(row))
+        return {name: value for name, value in row.items() if name in self.taken or name in LABELS}
+
+    def _stacked(self, rows: list[dict[str, Any]]) -> Iterator[dict[str, torch.Tensor]]:
+        """Rows of one shape go together, so nothing needs padding."""
+        alike = defaultdict(list)
+        for row in rows:
+            tensors = {name: _tensor(name, value) for name, value in self._inputs(row).items()}
+            alike[tuple((name, tensor.shape) for name, tensor in tensors.items())].append(tensors)
+        for same in alike.values():
+            yield {name: torch.stack([row[name] for row in same]) for name in same[0]}
+
+    def _inputs(self, row: Any) -> dict[str, Any]:
+        if not isinstance(row, Mapping):
+            raise ValueError(f"data_collator must return a dict of the model's inputs, not {type(row).__name__}.")
+        # Labels only give a loss, except that a decoder's inputs are made from them.
+        unused = LABELS[:2] if _has_decoder(self.model) and "labels" in self.taken else LABELS
+        inputs = {name: value for name, value in row.items() if name not in unused and value is not None}
+        if not inputs or inputs.keys() - set(self.taken):
+            raise self._wrong_columns([name for name in inputs or row if name not in self.taken])
+        return inputs
+
+    def _checked(self, batch: Any) -> dict[str, Any]:
+        batch = self._inputs(batch)
+        main = getattr(self.model, "main_input_name", None)
+        if main in self.taken and not batch.keys() & {main, "inputs_embeds"}:
+            raise self._wrong_columns(list(batch), f"lacks {main}")
+        if main == "input_ids" and torch.is_tensor(ids := batch.get(main)):
+            _check_ids(ids, self.model)
+        return {name: _widened(value) for name, value in batch.items()}
+
+    def _wrong_columns(self, columns: list[str], fault: str | None = None) -> ValueError:
+        fault = fault or f"{type(self.model).__name__} does not take"
+        return ValueError(
+            f"calibration_dataset has the columns {', '.join(map(str, columns))}, "
+            + (f"but {fault}. " if fault.startswith("lacks") else f"which {fault}. ")
+            + f"The model's inputs are {', '.join(self.taken[:4])}: make them with the tokenizer or processor, "
+            "as the preprocess_function of get_calibration_dataset does."
+        )
+
+
+def _check_ids(ids: torch.Tensor, model: Any) -> None:
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
+    if ids.is_floating_point() or not ids.numel():
+        raise ValueError("calibration_dataset has a row whose input_ids are empty, or are not whole numbers.")
+    if vocabulary and not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
+        extreme = int(ids.min() if ids.min() < 0 else ids.max())
+        raise ValueError(f"calibration_dataset has the token id {extreme}, but the model has {vocabulary} tokens.")
+    if ids.shape[-1] > (context := context_length(model) or ids.shape[-1]):
+        raise ValueError(
+            f"calibration_dataset has {ids.shape[-1]} tokens in a row, and the model reads {context}: truncate."
+        )
+
+
+def _tensor(name: str, value: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"The column {name} of calibration_dataset holds {value!r:.40}, not numbers.") from error
+
+
+def _widened(value: Any) -> Any:
+    """Calibration runs in float32."""
+    return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+
+
+def _has_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def _is_sized(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__")
+
+
+def _length(dataset: Any) -> int:
+    return len(dataset) if _is_sized(dataset) else USUAL_SAMPLES

@@ -1,0 +1,71 @@
+"""The levels that each layer may take, by its kind and by what the user has said."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...configuration.int8_recipe import DEFAULT_ALPHAS, Int8Recipe
+from ...configuration.op_rules import LayerSettings, resolve
+from ...weight import Rounding
+from ..sites import Site
+from .group import Group, Level
+
+LADDER: list[Level] = [Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None]
+FEWEST_OUTPUTS = 16
+# The `output_error` above which a layer takes the next level, if that at least halves it.
+TOLERANCE = 2e-3
+
+
+def is_causal(model: Any) -> bool:
+    writes = hasattr(model, "can_generate") and model.can_generate()
+    return writes and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+
+
+def read_settings(model: nn.Module, sites: list[Site], recipe: Int8Recipe) -> dict[Site, LayerSettings]:
+    """Also marks the layers that stay float."""
+    layers = {site: [name.rpartition(".")[0] for name in site.names] for site in sites}
+    settings = resolve(recipe.rules, model, layers)
+    for site in sites:
+        is_task_head = site.outputs < FEWEST_OUTPUTS and not (site.is_table or site.stacked or is_causal(model))
+        if settings[site].stays_float:
+            site.why_float = "op_type_dict or op_name_dict leaves it float"
+        elif is_task_head and not (site.why_float or settings[site].weight.dtype):
+            site.why_float = f"it has fewer than {FEWEST_OUTPUTS} outputs"
+    return settings
+
+
+def make_group(site: Site, settings: LayerSettings, recipe: Int8Recipe, static: bool, causal: bool) -> Group:
+    activation = settings.activation
+    ladder = LADDER[0 if static and activation.algorithm != "placeholder" else 1 :]
+    # A causal model runs its blocks natively only if they all round ONCE, which is also the symmetric dynamic rounding.
+    in_blocks = (causal and not recipe.alphas and activation.scheme != "asym") or activation.scheme == "sym"
+    if site.is_embedding or site.stacked or (in_blocks and ladder[0] == Rounding.TOKEN and not site.window):
+        ladder = [Rounding.ONCE, None]
+    if site.window:
+        ladder = [level for level in ladder if level != Rounding.ONCE]
+    if activation.dtype == "fp32" and not (site.is_table and not site.is_head):
+        if site.window:
+            raise ValueError(f"{site.name} is a convolution, which can't have int8 weights and fp32 activations.")
+        ladder = [Rounding.NONE, None]
+    group = Group(
+        site, settings, ladder, torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
+    )
+    if not site.window and (recipe.alphas or (recipe.alphas is None and static)):
+        group.alphas = recipe.alphas or (None, *DEFAULT_ALPHAS)
+    return group
+
+
+def avoid_ruin(group: Group) -> None:
+    """Raises the level of a layer that was not calibrated, or whose inputs its rounding can't hold."""
+    if group.level == Rounding.STATIC and not group.is_reached:
+        group.raise_level("calibration never reached it")
+    if group.sites[0].window or not group.is_reached:
+        return
+    while (level := group.level) is not None and level.is_whole:
+        if level == Rounding.TOKEN and group.settings.activation.scheme == "asym":
+            return
+        error = group.fit(level).error
+        if error < TOLERANCE or error < 2 * group.fit(Rounding.ONCE).error:
+            return
+        group.raise_level("its inputs have outliers")

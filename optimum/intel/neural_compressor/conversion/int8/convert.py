@@ -1,0 +1,127 @@
+"""From a float module to one with int8 weights and activations, in place."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...checkpoint.report import LayerRecord, Report
+from ...configuration.criteria import AccuracyCriterion, TuningCriterion
+from ...configuration.int8_recipe import Int8Recipe
+from ...nn.layers import run_experts_one_by_one
+from ...weight import Rounding
+from ..errors import check_float_weights
+from ..probe import probe
+from ..sites import Site, find_sites
+from ..state import Snapshot, cast, give_own_config, undone_on_error
+from .choice import avoid_ruin, is_causal, make_group, read_settings
+from .group import Group
+from .observe import observe
+from .tuning import Tuner
+
+Run = Callable[[Any], Any]
+
+
+@torch.no_grad()
+def quantize_int8(
+    module: nn.Module,
+    recipe: Int8Recipe,
+    calibrate: Run | None = None,
+    evaluate: Run | None = None,
+    dtype: torch.dtype | None = None,
+) -> Report:
+    """`calibrate(module)` runs data through it, perhaps twice. `evaluate(module)` scores it, and turns tuning on.
+
+    What stays float ends as `dtype`, if given. After an error or Ctrl-C the module is as it was.
+    """
+    check_request(recipe, calibrate is not None, evaluate is not None)
+    check_float_weights(module)
+    causal = is_causal(module)
+    # Dynamic is the faster of the two in a causal model, since it runs natively.
+    static = (calibrate is not None and not causal) if recipe.static is None else recipe.static
+    sites = find_sites(module, convolutions=not causal)
+    settings = read_settings(module, sites, recipe)
+    report = Report(float_bytes=sum(parameter.nbytes for parameter in module.parameters()))
+
+    with undone_on_error(module):
+        module.eval()
+        if isinstance(module, PreTrainedModel):
+            give_own_config(module)
+        run_experts_one_by_one(module)
+        float_state = Snapshot(module)
+        cast(module, torch.float32, keep={id(site.weight) for site in sites})
+        probed = probe(module, sites)
+        groups = [make_group(site, settings[site], recipe, static, causal) for site in sites if not site.why_float]
+        for site in sites:
+            site.release(torch.float32) if site.why_float else site.watch()
+        examples = probed if recipe.example_inputs is None else recipe.example_inputs
+        runs = [calibrate] if calibrate else []
+        if examples is not None and (recipe.example_inputs is not None or not calibrate):
+            runs.insert(0, partial(_call, examples))
+        groups = _usable(observe(module, groups, partial(_run_all, runs)), module, needs_data=calibrate is not None)
+        for group in groups:
+            avoid_ruin(group)
+            if not runs and group.level == Rounding.TOKEN:
+                group.note = "not probed for outliers: give example_inputs"
+
+        float_state.restore()
+        if dtype:
+            cast(module, dtype, keep={id(site.weight) for group in groups for site in group.sites})
+        if evaluate:
+            report.trials = Tuner(module, groups, recipe, evaluate, calibrate, dtype).tune()
+        for group in groups:
+            group.install(group.level, dtype)
+    records = {site: group.record(site) for group in groups for site in group.sites}
+    report.layers = [records.get(site) or LayerRecord(site.name, note=site.why_float) for site in sites]
+    report.calibration_samples = getattr(calibrate, "samples", 0)
+    return report
+
+
+def check_request(recipe: Int8Recipe, has_data: bool, has_score: bool) -> None:
+    if not has_data and (recipe.static or recipe.alphas or recipe.max_samples):
+        needs = (
+            "Static quantization" if recipe.static else "smooth_quant" if recipe.alphas else "calibration_sampling_size"
+        )
+        raise ValueError(
+            f"{needs} needs data: give INCQuantizer a calibration_dataset or a calibration_fn."
+            + " approach='dynamic' needs none." * bool(recipe.static)
+        )
+    tunes = recipe.accuracy != AccuracyCriterion() or recipe.tuning != TuningCriterion() or recipe.conservative
+    if tunes and not has_score:
+        raise ValueError(
+            "accuracy_criterion, tuning_criterion and quant_level would have no effect: give INCQuantizer an eval_fn."
+        )
+
+
+def _call(inputs: Any, module: nn.Module) -> None:
+    if isinstance(inputs, Mapping):
+        module(**inputs)
+    else:
+        module(*inputs if isinstance(inputs, list | tuple) else [inputs])
+
+
+def _run_all(runs: list[Run], module: nn.Module) -> None:
+    for run in runs:
+        run(module)
+
+
+def _usable(groups: list[Group], module: nn.Module, needs_data: bool) -> list[Group]:
+    """Without the weights that the data showed to be used in a way that has no kernel."""
+    if needs_data and groups and not any(group.is_reached for group in groups):
+        raise ValueError(
+            "Calibration ran no layer. calibration_fn must run the model that it is given, which is a copy."
+        )
+    for group in groups:
+        group.sites = [site for site in group.sites if not _is_misused(site)]
+    if not (groups := [group for group in groups if group.sites]):
+        raise ValueError(f"{type(module).__name__} has no layer left to quantize.")
+    return groups
+
+
+def _is_misused(site: Site) -> bool:
+    if operation := next((matrix.other_use for matrix in site.watched if matrix.other_use), None):
+        site.why_float = f"the model's code reads it with {operation}"
+    return operation is not None

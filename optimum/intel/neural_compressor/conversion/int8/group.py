@@ -1,0 +1,151 @@
+"""Layers that are given the same tensor. They share their statistics and their rounding."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...algorithms import smoothing
+from ...algorithms.activations import output_error, static_grid
+from ...algorithms.observers import Extremes, Histogram, Sample
+from ...algorithms.rtn import round_to_nearest
+from ...checkpoint.report import LayerRecord
+from ...configuration.op_rules import LayerSettings
+from ...weight import WHOLE_ROW, InputScales, QuantizedWeight, Rounding, Scheme, is_finite
+from ..errors import naming
+from ..sites import Site
+
+STATIC_WORDS = "static inputs"
+WORDS = {
+    Rounding.STATIC: STATIC_WORDS,
+    Rounding.TOKEN: "dynamic inputs",
+    Rounding.ONCE: "dynamic inputs in blocks",
+    Rounding.NONE: "float inputs",
+}
+JUDGED_OUTPUTS = 256
+
+# How a group computes. None is in float.
+Level = Rounding | None
+
+
+@dataclass(frozen=True)
+class Fit:
+    scales: InputScales
+    alpha: float | None
+    error: float  # See `output_error`.
+
+
+class Group:
+    def __init__(self, site: Site, settings: LayerSettings, ladder: list[Level], scale_dtype: torch.dtype) -> None:
+        """`ladder` has the levels that it may take, from the fastest to the most precise. The first is the current."""
+        self.sites, self.settings, self.ladder, self.scale_dtype = [site], settings, ladder, scale_dtype
+        self.alphas: tuple[float | None, ...] = (None,)
+        self.note: str | None = None
+        self.width = site.weight.shape[1] if site.window else site.inputs
+        self.extremes, self.sample = Extremes(self.width), Sample(self.width)
+        self.histogram: Histogram | None = None
+        self._fits: dict[Rounding, Fit] = {}
+        self._installed: tuple[Level] | None = None
+
+    @property
+    def level(self) -> Level:
+        return self.ladder[0]
+
+    @property
+    def is_reached(self) -> bool:
+        return len(self.sample.rows) > 0
+
+    @property
+    def observer(self) -> str:
+        return self.settings.activation.algorithm or "minmax"
+
+    def raise_level(self, note: str) -> None:
+        self.ladder, self.note = self.ladder[1:], note
+
+    def observe(self, rows: torch.Tensor) -> None:
+        self.extremes.add(rows)
+        if not is_finite(self.extremes.magnitudes()):
+            raise ValueError(f"{self.sites[0].name} was given NaN or infinity: check the calibration data.")
+        self.sample.add(rows)
+
+    def count(self, rows: torch.Tensor) -> None:
+        """Into the histogram, as the layer will see them. If they are smoothed, all must have been observed before."""
+        multipliers = None if self.alphas == (None,) else self._smoothed(Rounding.STATIC).scales.multipliers
+        assert self.histogram
+        self.histogram.add(rows if multipliers is None else rows * multipliers)
+
+    def fit(self, rounding: Rounding) -> Fit:
+        fit = self._smoothed(rounding)
+        if rounding != Rounding.STATIC or not self.histogram:
+            return fit
+        span = self.histogram.kl_range() if self.observer == "kl" else self.histogram.percentile_range()
+        scales = InputScales(fit.scales.multipliers, *static_grid(*span, self.settings.activation.scheme == "sym"))
+        return Fit(scales, fit.alpha, output_error(self.sample.rows, self._judged_weight(), rounding, scales))
+
+    def _smoothed(self, rounding: Rounding) -> Fit:
+        """With the best multipliers for the whole range."""
+        if rounding in self._fits:
+            return self._fits[rounding]
+        weight = self._judged_weight()
+        # Without inputs to go by, any that are even show the error of the weights.
+        rows = self.sample.rows if self.is_reached else torch.eye(self.width)[:JUDGED_OUTPUTS]
+
+        def scales_of(multipliers: torch.Tensor | None) -> InputScales:
+            if rounding != Rounding.STATIC:
+                return InputScales(multipliers)
+            symmetric = self.settings.activation.scheme == "sym"
+            return InputScales(multipliers, *static_grid(*self.extremes.range(multipliers), symmetric))
+
+        def error(multipliers: torch.Tensor | None) -> float:
+            return output_error(rows, weight, rounding, scales_of(multipliers))
+
+        alpha = multipliers = None
+        if rounding.is_whole and self.is_reached and self.alphas != (None,):
+            columns = torch.stack([site.floats()[0].abs().amax(0).float() for site in self.sites]).amax(0)
+            alpha, multipliers = smoothing.search(self.extremes.magnitudes(), columns, self.alphas, error)
+        return self._fits.setdefault(rounding, Fit(scales_of(multipliers), alpha, error(multipliers)))
+
+    def _judged_weight(self) -> torch.Tensor:
+        """Some outputs of each layer. Each tap of a convolution counts as an output of its own."""
+        matrices = [site.floats()[0].reshape(-1, self.width) for site in self.sites]
+        return torch.cat([rows[:: -(-len(rows) * len(matrices) // JUDGED_OUTPUTS)].float() for rows in matrices])
+
+    def install(self, level: Level, dtype: torch.dtype | None) -> None:
+        """Makes the layers compute at `level`, in `dtype` or else the type that they had."""
+        if self._installed == (level,):
+            return
+        scales = self.fit(level).scales if level is not None and level.is_whole else InputScales()
+        for site in self.sites:
+            if level is None:
+                site.release(dtype or site.weight.dtype)
+                continue
+            with naming(site):
+                matrices = [site.pack(self._rounded(values, scales), level) for values in site.floats()]
+            site.hold(matrices, dtype or site.weight.dtype)
+        self._installed = (level,)
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(8, WHOLE_ROW, self.settings.weight.scheme != "asym")
+
+    def _rounded(self, values: torch.Tensor, scales: InputScales) -> QuantizedWeight:
+        values = values if scales.multipliers is None else values / scales.multipliers
+        if self.settings.weight.granularity != "per_tensor":
+            return replace(round_to_nearest(values, self.scheme, self.scale_dtype), input_scales=scales)
+        whole: Any = round_to_nearest(values.reshape(1, -1), self.scheme, self.scale_dtype)
+        grid: Any = (
+            None if part is None else part.repeat(len(values), 1) for part in (whole.scales, whole.zero_points)
+        )
+        return replace(
+            QuantizedWeight.from_codes(self.scheme, whole.codes().view(values.shape), *grid), input_scales=scales
+        )
+
+    def record(self, site: Site) -> LayerRecord:
+        if (level := self.level) is None:
+            return LayerRecord(site.name, note=self.note)
+        if site.is_table and not site.is_head:
+            return LayerRecord(site.name, str(self.scheme), "rtn", self.note)
+        steps = [self.observer if level == Rounding.STATIC else "rtn"]
+        if level.is_whole and (alpha := self.fit(level).alpha) is not None:
+            steps.insert(0, f"SmoothQuant at {alpha:g}")
+        return LayerRecord(site.name, f"{self.scheme}, {WORDS[level]}", " and ".join(steps), self.note)

@@ -1,0 +1,71 @@
+"""Running calibration, while each group takes note of its inputs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...algorithms.observers import Histogram
+from ...weight import Rounding
+from ..sites import Site
+from .group import Group
+from .padding import Padding
+
+
+def observe(model: nn.Module, groups: list[Group], run: Callable[[Any], Any]) -> list[Group]:
+    """Returns the groups, after joining those that are given the same tensor. Their sites must be watched."""
+    for group in groups:
+        if group.level == Rounding.STATIC and group.observer != "minmax":
+            group.histogram = Histogram()
+
+    def first(group: Group, rows: torch.Tensor) -> None:
+        group.observe(rows)
+        if group.histogram and group.alphas == (None,):
+            group.count(rows)
+
+    groups = _Pass(groups, first).run(model, run)
+    # A histogram of smoothed inputs needs the multipliers, which need all inputs.
+    if smoothed := [group for group in groups if group.histogram and group.alphas != (None,) and group.is_reached]:
+        _Pass(smoothed, Group.count).run(model, run)
+        if not any(group.histogram and group.histogram.reach for group in smoothed):
+            raise ValueError("With smoothing, kl and percentile calibrate twice, but no layer ran the second time.")
+    return groups
+
+
+class _Pass:
+    def __init__(self, groups: list[Group], take: Callable[[Group, torch.Tensor], None]) -> None:
+        self.groups = {site: group for group in groups for site in group.sites}
+        self.take, self.padding = take, Padding()
+        self.last: tuple[Group, torch.Tensor] | None = None
+
+    def run(self, model: nn.Module, run: Callable[[Any], Any]) -> list[Group]:
+        watched = {matrix: site for site in self.groups if not site.stacked for matrix in site.watched}
+        for matrix, site in watched.items():
+            matrix.on_input = partial(self._on_input, site)
+        try:
+            with self.padding.following(model):
+                run(model)
+        finally:
+            for matrix in watched:
+                matrix.on_input = None
+        return list(dict.fromkeys(self.groups.values()))
+
+    def _on_input(self, site: Site, matrix: Any, x: torch.Tensor) -> None:
+        group = self.groups[site]
+        if self.last and self.last[1] is x:
+            leader = self.last[0]
+            if not group.is_reached and group is not leader and _are_alike(group, leader):
+                leader.sites.append(site)
+                group = self.groups[site] = leader
+            if group is leader:
+                return
+        self.last = group, x
+        if len(rows := self.padding.real_rows(x)):
+            self.take(group, rows.float())
+
+
+def _are_alike(one: Group, other: Group) -> bool:
+    plain = not any(site.is_embedding or site.window for site in (*one.sites, *other.sites))
+    return plain and (one.settings, one.ladder) == (other.settings, other.ladder)

@@ -1,0 +1,142 @@
+"""Accuracy-aware tuning: the fastest model that scores well enough.
+
+The steps that raise a group's precision are put in one order, the most useful first. A trial takes the first so many.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...configuration.int8_recipe import Int8Recipe
+from ...runtime.attach import attached
+from ...weight import Rounding
+from .choice import is_causal
+from .group import Group, Level
+from .harm import Call, order_of_raising, recording, sensitivities
+
+ROW = "{:>5}  {:>6}  {:>7}  {:>9}  {:>5}  {:>10}  {:>7}  {}"
+COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)
+
+
+class Tuner:
+    def __init__(
+        self,
+        model: nn.Module,
+        groups: list[Group],
+        recipe: Int8Recipe,
+        evaluate: Callable[[Any], Any],
+        calibrate: Callable[[Any], Any] | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self.model, self.groups, self.recipe, self.dtype = model, groups, recipe, dtype
+        self.evaluate, self.calibrate = evaluate, calibrate
+        self.lines: list[str] = []
+        self.scores: list[float] = []
+        self.calls: list[Call] = []
+
+    def tune(self) -> str:
+        """Raises the groups' levels, and returns the table of trials. Raises ValueError if no trial passes."""
+        self.start = time.monotonic()
+        self._say(ROW.format("Trial", "Static", "Dynamic", "In blocks", "Float", "Score", "Seconds", "").rstrip())
+        with recording(self.model, self.calls):
+            self.baseline, seconds = self._score(dict.fromkeys(self.groups))
+        if not math.isfinite(self.baseline):
+            raise ValueError(f"eval_fn gave {self.baseline} for the float model, so nothing can be held against it.")
+        bound = self.recipe.accuracy.bound(self.baseline)
+        goal = f"{'at least' if self.recipe.accuracy.higher_is_better else 'at most'} {bound:.6g} passes"
+        self._row("float", dict.fromkeys(self.groups), self.baseline, seconds, goal)
+
+        if (steps := self._search()) is None:
+            best = (max if self.recipe.accuracy.higher_is_better else min)(self.scores)
+            raise ValueError(
+                f"None of {len(self.scores)} trials is accurate enough, so nothing is saved: the best scored "
+                f"{best:.6g}, and {goal}. Raise tolerable_loss"
+                + (", max_trials or timeout." if self._is_spent() else ".")
+            )
+        for group in steps:
+            group.raise_level("tuning raised its precision")
+        self._say(f"Trial {self.kept} is kept.")
+        return "\n".join(self.lines)
+
+    def _search(self) -> list[Group] | None:
+        failed = -1  # The most steps that are known to fall short.
+        if not self.recipe.conservative:
+            if self._passes([]):
+                return []
+            failed = 0
+            dynamic = [group for group in self.groups if group.level == Rounding.STATIC]
+            if self.recipe.static is None and dynamic and not self._is_spent() and self._passes(dynamic):
+                return dynamic
+        if self._is_spent():
+            return None
+        # Its last step would give the float model.
+        order = order_of_raising(self.groups, self._sensitivities())[:-1]
+        in_int8 = sum(len(group.ladder) - 2 for group in self.groups)
+        passed = None
+        while passed is None:
+            if failed == len(order) or (self._is_spent() and len(self.scores) > 0):
+                return None
+            left = self.recipe.tuning.max_trials - len(self.scores)
+            count = in_int8 + 2 * (failed - in_int8) + 1 if failed >= in_int8 else min(2 * failed + 1, in_int8)
+            if failed < in_int8 and (self.recipe.conservative or left <= 2):
+                count = in_int8
+            count = min(count, len(order))
+            passed, failed = (count, failed) if self._passes(order[:count]) else (None, count)
+        while passed - failed > 1 and not self._is_spent():
+            count = (passed + failed) // 2
+            passed, failed = (count, failed) if self._passes(order[:count]) else (passed, count)
+        return order[:passed]
+
+    def _sensitivities(self) -> dict[Group, float]:
+        """Empty where each group's own error has to do: the model was only ever called in parts, or with a cache."""
+        if self.recipe.tuning.strategy == "mse":
+            return {}
+        calls: list[Call] = []
+        if self.calibrate:
+            with recording(self.model, calls, stop=True):
+                self.calibrate(self.model)
+        calls = calls or self.calls
+        return sensitivities(self.model, self.groups, calls, self.dtype) if calls else {}
+
+    def _is_spent(self) -> bool:
+        tuning = self.recipe.tuning
+        is_late = 0 < tuning.timeout < time.monotonic() - self.start
+        return len(self.scores) >= tuning.max_trials or (is_late and len(self.scores) > 0)
+
+    def _passes(self, steps: list[Group]) -> bool:
+        taken = Counter(steps)
+        levels = {group: group.ladder[taken[group]] for group in self.groups}
+        score, seconds = self._score(levels)
+        self.scores.append(score)
+        if passes := self.recipe.accuracy.passes(score, self.baseline):
+            self.kept = len(self.scores)
+        self._row(str(len(self.scores)), levels, score, seconds, "passes" if passes else "fails")
+        return passes
+
+    def _score(self, levels: dict[Group, Level]) -> tuple[float, float]:
+        for group, level in levels.items():
+            group.install(level, self.dtype)
+        start = time.monotonic()
+        is_float = all(level is None for level in levels.values())
+        with attached(self.model) if is_causal(self.model) and not is_float else nullcontext():
+            score = self.evaluate(self.model)
+        self.model.eval()
+        try:
+            return float(score), time.monotonic() - start
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"eval_fn must return one number, not {score!r:.80}.") from error
+
+    def _row(self, trial: str, levels: dict[Group, Level], score: float, seconds: float, result: str) -> None:
+        layers = Counter(level for group, level in levels.items() for _ in group.sites)
+        layers[Rounding.ONCE] += layers[Rounding.NONE]
+        self._say(ROW.format(trial, *(layers[level] for level in COLUMNS), f"{score:.6g}", f"{seconds:.1f}", result))
+
+    def _say(self, line: str) -> None:
+        self.lines.append(line)
+        print(line, flush=True)

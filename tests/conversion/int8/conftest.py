@@ -1,0 +1,39 @@
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from optimum.intel.neural_compressor import INCQuantizer, PostTrainingQuantConfig
+from tests.tiny import tiny_model, token_ids
+
+
+@pytest.fixture
+def bert():
+    return tiny_model("bert", AutoModelForSequenceClassification)
+
+
+@pytest.fixture
+def rows():
+    return [{"input_ids": ids.tolist(), "label": 1, "sentence": "unused"} for ids in token_ids(12, seed=1)]
+
+
+@pytest.fixture
+def quantize(tmp_path):
+    """Through INCQuantizer, into tmp_path / "out". Keywords are the config's, unless the quantizer takes them."""
+
+    def run(model, dataset=None, eval_fn=None, calibration_fn=None, arguments=None, **options):
+        quantizer = INCQuantizer.from_pretrained(model, eval_fn=eval_fn, calibration_fn=calibration_fn)
+        quantizer.quantize(PostTrainingQuantConfig(**options), tmp_path / "out", dataset, **arguments or {})
+        return quantizer._quantized_model
+
+    return run
+
+
+@pytest.fixture
+def with_outliers(bert):
+    """The same function, but the second MLP's first layer is given an input a thousand times the others."""
+    layer = bert.bert.encoder.layer[1]
+    with torch.no_grad():
+        layer.attention.self.value.weight[5] *= 1000
+        layer.attention.self.value.bias[5] *= 1000
+        layer.attention.output.dense.weight[:, 5] /= 1000
+    return bert
