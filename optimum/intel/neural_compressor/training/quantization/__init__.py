@@ -1,0 +1,1 @@
+"""Quantization-aware training: layers compute with rounded values, and gradients reach the float ones."""

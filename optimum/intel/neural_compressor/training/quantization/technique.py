@@ -1,0 +1,134 @@
+"""Quantization-aware training, as `INCTrainer` sees it."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...auto import check_config, finish_quantized
+from ...configuration.aware_training import QuantizationAwareTrainingConfig
+from ...configuration.post_training import PostTrainingQuantConfig
+from ...conversion.errors import check_float_model
+from ...conversion.int8.choice import is_causal
+from ...conversion.sites import find_sites
+from ...conversion.state import cast
+from ...conversion.team import current_team
+from ...kernels.library import SPAN
+from ...nn.layers import run_experts_one_by_one
+from ...text.tokenizer import find_tokenizer, require_tokenizer
+from ...weight import Rounding
+from ..technique import Export, Run, Technique
+from .inputs import InputRounder, Observation, update_ranges
+from .layer import TrainedLayer
+from .start import start_int8, start_learned
+
+SCHEME_FIELDS = ("bits", "group_size", "symmetric")
+
+
+class AwareTraining(Technique):
+    name = "quantization"
+
+    def __init__(self, config: Any) -> None:
+        if isinstance(config, QuantizationAwareTrainingConfig):
+            config.recipe()
+        elif isinstance(config := check_config(config), PostTrainingQuantConfig):
+            raise TypeError(
+                "PostTrainingQuantConfig is for INCQuantizer. To train for int8, use QuantizationAwareTrainingConfig."
+            )
+        self.config = config
+        self.layers: dict[str, TrainedLayer] = {}
+
+    @torch.no_grad()
+    def prepare(self, model: Any, run: Run) -> None:
+        if run.args.n_gpu > 1:
+            raise ValueError("Quantization-aware training takes one GPU a process: start it with torchrun.")
+        if any(name.endswith("_rounder") for name, _ in model.named_modules()):
+            raise ValueError("Another trainer has prepared this model for quantization: go on with that trainer.")
+        device = next(model.parameters()).device
+        try:
+            self._start(model.cpu(), run)
+        finally:
+            model.to(device)
+        # Processors of different kinds may calibrate a little differently.
+        self.load_state_dict(current_team().gather(self.state_dict())[0])
+
+    def _start(self, model: Any, run: Run) -> None:
+        check_float_model(model)
+        if isinstance(self.config, QuantizationAwareTrainingConfig):
+            recipe, observation = self.config.recipe(is_causal(model)), Observation()
+            layers, self.report = start_int8(model, recipe, run, observation)
+            self.final_config, self.dtype = self.config.post_training(bool(recipe.static)), torch.float32
+            if recipe.static:
+                self._padding_hooks = observation.follow(model)
+        else:
+            weight_recipe = self.config.recipe()
+            layers, self.report = start_learned(model, weight_recipe, self._tokenizer(model, run.tokenizer), run)
+            self.final_config, self.dtype = self.config, weight_recipe.model_dtype or torch.float32
+        for site, layer in layers.items():
+            layer.attach(site)
+            self.layers[site.name] = layer
+
+    def after_update(self, step: int) -> None:
+        update_ranges(self._input_rounders())
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        state = {}
+        for name, layer in self.layers.items():
+            state[f"{name}/scheme"] = torch.tensor([getattr(layer.rounder.scheme, field) for field in SCHEME_FIELDS])
+            state |= (
+                {f"{name}/{key}": value for key, value in layer.inputs.state_dict().items()} if layer.inputs else {}
+            )
+        return state
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        ours, theirs = (_by_layer(each) for each in (self.state_dict(), state))
+        for name in sorted({*ours, *theirs}):
+            if _kind(ours.get(name)) != _kind(theirs.get(name)):
+                raise ValueError(f"The checkpoint quantizes {name} in another way: resume with the same config.")
+        for name, layer in self.layers.items():
+            if layer.inputs:
+                layer.inputs.load_state_dict(theirs[name])
+
+    def input_grain(self, layer_name: str) -> int:
+        if (layer := self.layers.get(layer_name)) is None:
+            return 1
+        return SPAN if layer.is_convolution else max(layer.rounder.scheme.group_size, 1)
+
+    @torch.no_grad()
+    def export(self, export: Export) -> None:
+        model = export.model
+        check_float_model(model)  # Training may have diverged.
+        run_experts_one_by_one(model)
+        sites = [site for site in find_sites(model, convolutions=True) if site.name in self.layers]
+        cast(model, self.dtype, keep={id(site.weight) for site in sites})
+        records = {site.name: self.layers[site.name].export(site, export, self.dtype) for site in sites}
+        kept = [record for record in self.report.layers if record.name in records or record.name not in self.layers]
+        report = replace(self.report, layers=[records.get(record.name, record) for record in kept])
+        export.model = finish_quantized(model, self.final_config, report, self._tokenizer(model, export.tokenizer))
+
+    def facts(self) -> dict[str, Any]:
+        is_static = any(rounder.rounding == Rounding.STATIC for rounder in self._input_rounders())
+        return {"is_static": is_static, "dataset_num_samples": None, "aware_training": True}
+
+    def _input_rounders(self) -> list[InputRounder]:
+        return [layer.inputs for layer in self.layers.values() if layer.inputs]
+
+    def _tokenizer(self, model: Any, trainers: Any) -> Any:
+        own = getattr(self.config, "tokenizer", None)
+        if isinstance(own, str | os.PathLike):
+            return require_tokenizer(own)
+        given = [tokenizer for tokenizer in (own, trainers) if tokenizer is not None]
+        return given[0] if given else find_tokenizer(model.name_or_path)
+
+
+def _by_layer(state: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:
+    layers: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in state.items():
+        name, _, part = key.rpartition("/")
+        layers.setdefault(name, {})[part] = tensor
+    return layers
+
+
+def _kind(state: dict[str, torch.Tensor] | None) -> tuple[list[int], bool] | None:
+    return (state["scheme"].tolist(), "range" in state) if state else None
