@@ -3,9 +3,11 @@ import functools
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import optimum.intel.neural_compressor as inc
@@ -13,7 +15,7 @@ from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from tests.tiny import relative_error
 from tests.tiny_tasks import TASKS, outputs_of, save_task_model, task_inputs, task_model
 
-APPROACHES = ["weight_only"]
+APPROACHES = ["dynamic", "static", "weight_only"]
 
 
 def class_of(task):
@@ -30,9 +32,14 @@ def saved(tmp_path_factory):
         if approach is None:
             return save_task_model(task, folder), task_model(task)
         source = make(task)[0]
-        if (task, approach) == ("ForMultipleChoice", "weight_only"):
-            pytest.xfail("The probe gives a model token ids with no axis of choices.")
+        if approach == "static":
+            inputs = task_inputs(task, rows=16)
+            rows = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
+            quantizer = inc.INCQuantizer.from_pretrained(class_of(task).from_pretrained(source))
+            quantizer.quantize(inc.PostTrainingQuantConfig(), folder, calibration_dataset=rows)
+            return folder, quantizer._quantized_model
         config = inc.INCWeightQuantizationConfig(bits=6, group_size=32)
+        config = inc.PostTrainingQuantConfig(approach="dynamic") if approach == "dynamic" else config
         model = class_of(task).from_pretrained(source, quantization_config=config)
         model.save_pretrained(folder)
         return folder, model
@@ -50,6 +57,8 @@ def test_each_class_loads_what_was_quantized_for_its_task(task, approach, saved)
     assert packed > 0.5 * original.num_parameters()
     assert torch.equal(outputs_of(model, task), outputs_of(quantized, task))
     assert 0 < relative_error(outputs_of(model, task), outputs_of(original, task)) < 0.15
+    if approach != "weight_only":
+        assert model.inc_config.quantization["is_static"] == (approach == "static")
     if original.can_generate():
         inputs = {name: value for name, value in task_inputs(task).items() if name != "decoder_input_ids"}
         assert torch.equal(*(each.generate(**inputs, max_new_tokens=3) for each in (model, quantized)))
@@ -128,3 +137,29 @@ def test_an_architecture_keeps_its_own_attribute_model(float_folder):
 def test_the_constructor_refuses_what_could_not_take_effect(arguments, message, saved):
     with pytest.raises((TypeError, ValueError), match=message):
         inc.INCModel(**{"model": saved("")[1]} | arguments)
+
+
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), dtype=np.uint8))
+SOUND = np.random.default_rng(0).normal(size=1600).astype(np.float32)
+PIPELINES = {
+    "": ("feature-extraction", "the film is good"),
+    "ForCausalLM": ("text-generation", "the film is"),
+    "ForSequenceClassification": ("text-classification", "the film is good"),
+    "ForTokenClassification": ("token-classification", "anna was in paris"),
+    "ForMaskedLM": ("fill-mask", "the film is [MASK]"),
+    "ForImageClassification": ("image-classification", PICTURE),
+    "ForSpeechSeq2Seq": ("automatic-speech-recognition", SOUND),
+    "ForCTC": ("automatic-speech-recognition", SOUND),
+}
+
+
+@pytest.mark.parametrize("task", PIPELINES)
+def test_a_pipeline_takes_a_quantized_folder_or_model(task, saved):
+    (name, given), (folder, model) = PIPELINES[task], saved(task, "dynamic")
+    options = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1} if model.can_generate() else {}
+    from_folder = transformers.pipeline(name, str(folder))
+    assert any(isinstance(weight, MatrixTensor) for weight in from_folder.model.parameters())
+    parts = {part: getattr(from_folder, part) for part in ("tokenizer", "image_processor", "feature_extractor")}
+    from_model = transformers.pipeline(name, model, **parts)
+    result = from_folder(given, **options)
+    assert result and result == from_model(given, **options)

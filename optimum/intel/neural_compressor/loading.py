@@ -13,7 +13,9 @@ from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .auto import SavedConfig, check_config, quantize_in_place
 from .checkpoint.manifest import is_ours
-from .checkpoint.weight_files import WeightFile, find_weight_file
+from .checkpoint.old_pickle import holds_recipe
+from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_file, find_weight_file
+from .configuration.inc_config import INCConfig
 from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.errors import check_device, check_float_config
@@ -21,6 +23,7 @@ from .conversion.journal import scratch_folder
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
 from .notices import say_once
+from .old_loading import load_old
 from .tasks import architecture_for, check_head, is_optional, pooler_options
 from .text.tokenizer import find_tokenizer
 
@@ -63,14 +66,34 @@ def load_model(
     file = _find_weights(name, config, file_name, kwargs)
     if file and architecture:
         check_head(name, architecture, config, file)
-    if quantization_config is not None:
+    is_pickle = file is not None and file.path.suffix not in (".safetensors", ".json")
+    is_old_int8 = file is not None and is_pickle and (config.dtype == torch.int8 or holds_recipe(file.path))
+    if is_old_int8 and quantization_config is not None:
+        raise ValueError(f"{name} is already quantized: start from the float model.")
+    if file and file.path.name not in USUAL_NAMES and not is_pickle:
+        kwargs["config"] = copy.deepcopy(config)
+        kwargs["config"].transformers_weights = file_name
+
+    if file and (is_old_int8 or (is_pickle and file.path.name != WEIGHTS_NAME)):
+        model = _load_pickle(name, architecture or model_class, config, file, **kwargs)
+        if quantization_config is not None:
+            model = quantize_in_place(model, quantization_config, dtype=torch.float32)
+    elif quantization_config is not None:
         model = _load_and_quantize(name, model_class, quantization_config, **kwargs)
     elif stored is None:
         model = _load_whole(name, model_class, **kwargs)
     else:
         model = model_class.from_pretrained(name, **pooler_options(architecture, file) | kwargs)
     model.model_save_dir = file.path.parent if file and quantization_config is None else None
+    if getattr(model, "inc_config", None) is None or is_old_int8:
+        _read_summary(model, name, hub_options)
     return model
+
+
+def _read_summary(model: Any, name: str, hub_options: dict[str, Any]) -> None:
+    """A float model has one too, if it was pruned or distilled."""
+    if path := find_file(name, INCConfig.CONFIG_NAME, **hub_options):
+        model.inc_config = INCConfig.from_pretrained(path)
 
 
 def hub_options_of(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -79,12 +102,27 @@ def hub_options_of(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _find_weights(name: str, config: Any, file_name: str | None, kwargs: dict[str, Any]) -> WeightFile | None:
     """None if the user or the config tells Transformers to look elsewhere."""
+    hub_options = hub_options_of(kwargs)
     if file_name in (None, WEIGHTS_NAME, SAFE_WEIGHTS_NAME):
+        if config.dtype == torch.int8:  # The float model that it was made from may lie beside it.
+            return find_weight_file(name, (WEIGHTS_NAME, *USUAL_NAMES), **hub_options)
         elsewhere = kwargs.get("variant") or kwargs.get("gguf_file") or kwargs.get("use_safetensors") is not None
         if elsewhere or getattr(config, "transformers_weights", None):
             return None
-        return find_weight_file(name, **hub_options_of(kwargs))
-    raise ValueError(f"file_name={file_name!r} is not supported: weights are found by their usual names.")
+        return find_weight_file(name, **hub_options)
+    if file := find_weight_file(name, (file_name,), **hub_options):
+        return file
+    raise ValueError(f"file_name={file_name!r} is not in {name}. Leave it out to find the weights by their usual names.")
+
+
+def _load_pickle(name: str, model_class: Any, config: Any, file: WeightFile, /, **kwargs: Any) -> Any:
+    hub_options, config = hub_options_of(kwargs), copy.deepcopy(config)
+    options = {key: value for key, value in kwargs.items() if key not in (*HUB_OPTIONS, "config")}
+    for key in [key for key in options if hasattr(config, key) and key not in ("dtype", "torch_dtype")]:
+        setattr(config, key, options.pop(key))
+    if hasattr(model_class, "_model_mapping"):
+        raise ValueError(f"{file.path.name} of {name} can't be loaded into a model that brings its own code.")
+    return load_old(name, file.path, config, lambda **given: _load_whole(name, model_class, **given | options), hub_options)
 
 
 def _plan_memory(
@@ -164,7 +202,7 @@ def _load_whole(name: str, model_class: Any, **kwargs: Any) -> Any:
     allows_other_sizes = kwargs.pop("ignore_mismatched_sizes", False)
     try:
         model, found = model_class.from_pretrained(
-            name, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+            None if "state_dict" in kwargs else name, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
         )
     except SafetensorError as error:
         raise ValueError(f"{name} is damaged: its weights can't be read ({error}).") from error

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import re
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -41,10 +43,7 @@ def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> N
         model = architecture(copy.deepcopy(config.get_text_config() if takes_text_config else config))
     if model.base_model is model:
         return
-    for rule in get_model_conversion_mapping(model):
-        if isinstance(rule, WeightRenaming):
-            stored |= {rule.rename_source_key(key)[0] for key in stored}
-    present = {part for key in stored for part in key.split(".")}
+    present = {part for key in {*stored, *map(renamer(model), stored)} for part in key.split(".")}
     for key, _ in model.named_parameters():
         head = key.partition(".")[0]
         if head != model.base_model_prefix and head not in present and key not in model.all_tied_weights_keys:
@@ -52,6 +51,12 @@ def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> N
                 f"{_describe(name, config)}, made for another task: it lacks {key} of {architecture.__name__}. "
                 "Load it with the class of its own task, or train a head first."
             )
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From a weight's name in a file to its name in this version of Transformers."""
+    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    return lambda name: reduce(lambda key, rule: rule.rename_source_key(key)[0], rules, name)
 
 
 def is_optional(key: str) -> bool:

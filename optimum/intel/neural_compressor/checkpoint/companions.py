@@ -26,14 +26,13 @@ def copy_companions(source: str | os.PathLike[str], staged: Path, **hub_options:
             validate_repo_id(os.fspath(source))
         except ValueError:  # The model was made in memory, or its folder is gone.
             return
+    files: dict[str, Path] = {}
     try:
-        files = _find(source, PROCESSOR_FILES, hub_options)
-        if files:
-            files |= _find(source, MORE_PROCESSOR_FILES, hub_options)
+        files |= _find(source, PROCESSOR_FILES, hub_options)
+        files |= _find(source, MORE_PROCESSOR_FILES, hub_options) if files else {}
         files |= _sentence_files(source, hub_options)
-    except OSError as error:  # The quantized weights are worth saving all the same.
-        say_once(f"the processor and pooling files of {source}, if it has any, are not saved: {error}")
-        return
+    except (OSError, ValueError) as error:  # Quantizing took long, and the weights are worth saving all the same.
+        say_once(f"the processor or pooling files of {source} may be missing from the saved folder: {error}")
     for name, path in files.items():
         if not (target := staged / name).exists():
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,137 @@
+"""Loads an int8 folder of optimum-intel 1.x as one of our quantized models."""
+
+import copy
+import json
+import logging
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from .auto import finish_quantized
+from .checkpoint.old_int8 import OldWeights, read_old_weights
+from .checkpoint.old_pickle import UnsupportedFile, read_state
+from .checkpoint.report import LayerRecord, Report
+from .checkpoint.weight_files import find_file
+from .configuration.post_training import PostTrainingQuantConfig
+from .conversion.int8.group import WORDS
+from .conversion.sites import NARROWEST_TABLE, Site, find_sites
+from .kernels.backends import pack
+from .nn.layers import find_holder, install, parameters_with_names
+from .nn.tensor import MatrixTensor
+from .notices import say_once
+from .tasks import renamer
+from .text.tokenizer import find_tokenizer
+from .weight import Rounding, is_finite
+
+METHOD = "Neural Compressor"
+
+
+def load_old(name: str, path: Path, config: Any, build: Callable[..., Any], hub_options: dict[str, Any]) -> Any:
+    """`build(config=, state_dict=, generation_config=)` makes the Transformers model, and refuses missing weights."""
+    try:
+        old = read_old_weights(read_state(path))
+    except UnsupportedFile as error:
+        raise ValueError(f"{name} can't be loaded: {error}. Make it anew: {_command(name, path)}") from error
+    except ValueError as error:
+        raise ValueError(f"{name} is damaged: {error}.") from error
+    quantized = old.linears | old.tables
+    if config.dtype == torch.int8 and old.approach is None:
+        raise ValueError(f"{name} is int8, but {path.name} has no recipe. Make it anew: {_command(name, path)}")
+
+    config = copy.deepcopy(config)
+    for leftover in ("backend", "framework", "torchscript"):
+        vars(config).pop(leftover, None)
+    if old.approach:
+        config.dtype = torch.float32
+    # They take no memory, and one that is never replaced can't pass for a weight.
+    blanks = {key: torch.tensor(torch.nan).expand(each.outputs, each.inputs) for key, each in quantized.items()}
+    generation_config = _generation_config(name, hub_options)
+    # Transformers would warn that a head differs from its embedding.
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(quiet := lambda record: "tied weights mapping" not in record.getMessage())
+    try:
+        model = build(config=config, state_dict=old.floats | blanks, generation_config=generation_config)
+    finally:
+        logger.removeFilter(quiet)
+    model.name_or_path = model.config.name_or_path = name
+    report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
+    _install_all(model, old)
+    for key, parameter in model.named_parameters():
+        if not isinstance(parameter, MatrixTensor) and not is_finite(parameter.detach()):
+            raise ValueError(f"{name} is damaged: {key} holds NaN or infinity, or is quantized in an unknown way.")
+    if not any(isinstance(parameter, MatrixTensor) for parameter in model.parameters()):
+        if old.approach:
+            say_once(f"{name} has no int8 layer, and runs as float32. To quantize it: {_command(name, path)}")
+        return model
+    report.layers = [_record(site, old.is_static) for site in find_sites(model, convolutions=True)]
+    approach = "static" if old.is_static else "dynamic"
+    return finish_quantized(model, PostTrainingQuantConfig(approach=approach), report, find_tokenizer(name, **hub_options))
+
+
+def _install_all(model: Any, old: OldWeights) -> None:
+    own = {name: names for _, names in parameters_with_names(model) for name in names}
+    rename, base = renamer(model), f"{model.base_model_prefix}."
+    matched = {}
+    for stored_name in old.linears | old.tables:
+        renamed = rename(stored_name)
+        # A head that this task does not have is passed over.
+        if name := next((each for each in (renamed, renamed.removeprefix(base), base + renamed) if each in own), None):
+            matched[name] = stored_name
+    for name, stored_name in matched.items():
+        holders = [find_holder(model, each) for each in own[name] if each == name or each not in matched]
+        if (table := old.tables.get(stored_name)) is None:
+            weight = old.linears[stored_name]
+            rounding = Rounding.TOKEN if weight.input_scales.scale is None else Rounding.STATIC
+            install(MatrixTensor([pack(weight, rounding=rounding)], model.dtype), holders)
+        elif table.inputs < NARROWEST_TABLE:
+            install(table.dequantize().to(model.dtype), holders)
+        else:
+            install(MatrixTensor([pack(table, is_table=True)], model.dtype), holders)
+    _settle_ties(model)
+
+
+def _record(site: Site, is_static: bool) -> LayerRecord:
+    if not isinstance(site.weight, MatrixTensor):
+        return LayerRecord(site.name, note=site.why_float or "the old folder has no int8 matrix for it")
+    matrix: Any = site.weight.matrices[0]
+    if matrix.is_table:
+        return LayerRecord(site.name, str(matrix.scheme), METHOD)
+    note = "the old folder has no scale for its inputs" if is_static and matrix.rounding == Rounding.TOKEN else None
+    return LayerRecord(site.name, f"{matrix.scheme}, {WORDS[matrix.rounding]}", METHOD, note)
+
+
+def _settle_ties(model: Any) -> None:
+    """Tied weights were stored apart. Copies of a table become one again, but a head was rounded in its own way."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    tables: dict[str, list[str]] = {}
+    for name, source in ties.items():
+        if all(isinstance(find_holder(model, each)[0], nn.Embedding) for each in (name, source)):
+            tables.setdefault(source, [source]).append(name)
+    for names in tables.values():  # The source itself is never looked up.
+        install(model.get_parameter(names[1]).detach(), [find_holder(model, name) for name in names])
+    kept = {name: source for name, source in ties.items() if model.get_parameter(name) is model.get_parameter(source)}
+    if kept != ties:  # Or a later `tie_weights`, or loading what is saved, would replace the head.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.all_tied_weights_keys = kept if kept == ties else {}
+
+
+def _generation_config(name: str, hub_options: dict[str, Any]) -> Any:
+    if path := find_file(name, GENERATION_CONFIG_NAME, **hub_options):
+        return GenerationConfig.from_pretrained(path.parent)
+    path = find_file(name, CONFIG_NAME, **hub_options)
+    return GenerationConfig.from_model_config(json.loads(path.read_bytes()) if path else {})
+
+
+def _command(name: str, path: Path) -> str:
+    try:  # Reading a config replaces the name that is in its file.
+        source = json.loads(path.with_name(CONFIG_NAME).read_bytes())["_name_or_path"]
+    except (OSError, ValueError, KeyError):
+        source = None
+    source = source if isinstance(source, str) and source not in ("", name) else "FLOAT_MODEL"
+    return f"optimum-cli inc quantize -m {shlex.quote(source)} -o NEW_FOLDER"
