@@ -1,0 +1,215 @@
+"""`INCStableDiffusionPipeline`: a Stable Diffusion pipeline whose UNet, VAE and text encoder may be int8."""
+
+import importlib
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from torch import nn
+from transformers import PreTrainedModel
+
+from .auto import finish_quantized
+from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options, write_facts
+from .checkpoint.folder import replacing
+from .checkpoint.manifest import FACTS_FILE, is_ours
+from .checkpoint.report import Report
+from .configuration.int8_recipe import Int8Recipe
+from .configuration.post_training import PostTrainingQuantConfig
+from .configuration.values import read_count
+from .conversion.errors import check_device
+from .conversion.int8.convert import quantize_int8
+from .conversion.state import give_own_config
+from .nn.layers import memory_footprint
+from .nn.tensor import MatrixTensor
+
+try:
+    diffusers: Any = importlib.import_module("diffusers")  # Its annotations are those of its placeholder classes.
+except ModuleNotFoundError as error:
+    raise ImportError("INCStableDiffusionPipeline needs diffusers: run `pip install diffusers`.") from error
+
+COMPONENTS = ("text_encoder", "unet", "vae")
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+# Calibration sets these itself, or has no use for them.
+OWN_CALL_OPTIONS = {"self", "kwargs", "prompt", "prompt_embeds", "generator", "output_type", "return_dict"}
+# Without prompts, this runs once, to find the layers whose inputs have outliers.
+PROBE_PROMPT, PROBE_STEPS = "a photograph of a red house beside a lake", 2
+
+
+class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
+    """docs/diffusion.md describes it."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+        """The keywords are those of `StableDiffusionPipeline.from_pretrained`."""
+        source = os.path.expanduser(pretrained_model_name_or_path)
+        wanted = [name for name in COMPONENTS if name not in kwargs]
+        folder = _fetch(source, [f"{name}/{file}" for name in wanted for file in (CONFIG_FILE, FACTS_FILE)], kwargs)
+        configs = {name: config for name in wanted if (config := _quantized_config(folder / name))}
+        if configs:
+            check_device(kwargs.pop("device_map", None), "device_map")
+        for name, config in configs.items():
+            if name != "text_encoder":  # Transformers loads that one, through our quantizer.
+                folder = _fetch(source, [f"{name}/*"], kwargs)
+                module_class = _module_class(config, folder / name)
+                kwargs[name] = ComponentReader(folder / name, config).load(module_class, _dtype(name, kwargs))
+        return super().from_pretrained(source, **kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+        """The folder appears whole or not at all."""
+        refuse_save_options(kwargs)
+        modules = [part for part in self.components.values() if isinstance(part, nn.Module)]
+        with replacing(save_directory, sum(map(memory_footprint, modules))) as staged:
+            super().save_pretrained(staged)
+            # diffusers looks the class up in its own package.
+            index = json.loads((staged / self.config_name).read_bytes()) | {"_class_name": "StableDiffusionPipeline"}
+            (staged / self.config_name).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+            write_facts(staged)
+
+    def quantize(
+        self,
+        quantization_config: PostTrainingQuantConfig,
+        prompts: str | Iterable[str] | None = None,
+        components: str | Iterable[str] = COMPONENTS,
+        *,
+        eval_fn: Callable[[Any], Any] | None = None,
+        seed: int = 42,
+        **call_options: Any,
+    ) -> "INCStableDiffusionPipeline":
+        """Makes `components` int8, in place, and returns the pipeline. After an error it is as it was.
+
+        Calibration makes an image of each prompt with `call_options`, such as `num_inference_steps`, and sees every
+        step. `eval_fn(pipeline)` gives a score, and turns accuracy-aware tuning on.
+        """
+        recipe = _read_recipe(quantization_config, has_prompts=prompts is not None)
+        parts = self._float_parts(components)
+        if refused := call_options.keys() - (inspect.signature(self.__call__).parameters.keys() - OWN_CALL_OPTIONS):
+            raise ValueError(f"quantize does not support {', '.join(sorted(refused))}.")
+        if not (eval_fn is None or callable(eval_fn)):
+            raise TypeError(f"eval_fn must be a function of the pipeline, not {type(eval_fn).__name__}.")
+        texts = [PROBE_PROMPT] if prompts is None else _read_prompts(prompts)[: recipe.max_samples]
+        if prompts is None:
+            call_options.setdefault("num_inference_steps", PROBE_STEPS)
+        if "num_inference_steps" in call_options:
+            read_count("num_inference_steps", call_options["num_inference_steps"])
+
+        def calibrate(_: nn.Module) -> None:
+            generator = torch.Generator().manual_seed(seed)
+            for text in texts:
+                latents = self(text, generator=generator, output_type="latent", **call_options).images
+                if "vae" in parts:
+                    image = self.vae.decode(latents / self.vae.config.scaling_factor).sample
+                    self.vae.encode(image.clamp(-1, 1))  # Image-to-image pipelines share the VAE.
+
+        # As one module, all are calibrated in one run. `op_name_dict` sees names such as "unet.conv_in".
+        report = quantize_int8(parts, recipe, calibrate, eval_fn and (lambda _: eval_fn(self)))
+        report.calibration_samples = 0 if prompts is None else len(texts)
+        for name, module in parts.items():
+            _finish(module, quantization_config, _report_of(name, module, report))
+        return self
+
+    def _float_parts(self, components: str | Iterable[str]) -> nn.ModuleDict:
+        names = [components] if isinstance(components, str) else list(components)
+        if not names or not set(names) <= set(COMPONENTS):
+            raise ValueError(f"components={components!r} is not supported: use some of {', '.join(COMPONENTS)}.")
+        for name in COMPONENTS:
+            if (module := getattr(self, name)) is None:
+                raise ValueError(f"The pipeline has no {name}, so it can't be run to quantize it.")
+            if module.dtype != torch.float32:
+                raise ValueError(f"The {name} is in {module.dtype}: load the pipeline with dtype=torch.float32.")
+        return nn.ModuleDict({name: getattr(self, name) for name in COMPONENTS if name in names})
+
+
+def _read_recipe(config: Any, has_prompts: bool) -> Int8Recipe:
+    if not isinstance(config, PostTrainingQuantConfig) or config.is_weight_only:
+        raise ValueError("A pipeline takes a PostTrainingQuantConfig whose approach is 'dynamic', 'static' or 'auto'.")
+    recipe = config.recipe()
+    if recipe.example_inputs is not None:
+        raise ValueError("example_inputs is not supported for a pipeline: give prompts.")
+    if has_prompts:
+        return recipe
+    needs = {"approach='static'": recipe.static, "smooth_quant": recipe.alphas}
+    if given := [name for name, value in (needs | {"calibration_sampling_size": recipe.max_samples}).items() if value]:
+        raise ValueError(f"{given[0]} needs prompts to calibrate on.")
+    return replace(recipe, static=False)
+
+
+def _read_prompts(prompts: str | Iterable[str]) -> list[str]:
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not texts:
+        raise ValueError("prompts is empty: give at least one.")
+    if others := [text for text in texts if not isinstance(text, str)]:
+        raise ValueError(f"prompts must be strings, not {type(others[0]).__name__}: of a dataset, give one column.")
+    return texts
+
+
+def _report_of(name: str, module: nn.Module, report: Report) -> Report:
+    prefix = f"{name}."
+    layers = [replace(row, name=row.name.removeprefix(prefix)) for row in report.layers if row.name.startswith(prefix)]
+    float_bytes = sum(parameter.numel() * parameter.dtype.itemsize for parameter in module.parameters())
+    return replace(report, float_bytes=float_bytes, layers=layers)
+
+
+def _finish(module: nn.Module, config: PostTrainingQuantConfig, report: Report) -> None:
+    if not any(isinstance(parameter, MatrixTensor) for parameter in module.parameters()):
+        module.quantization_report = report  # type: ignore[assignment]
+    elif isinstance(module, PreTrainedModel):
+        give_own_config(module)
+        finish_quantized(module, config, report)
+    else:
+        equip_component(module, config.to_dict(), report)
+
+
+def _fetch(source: str, patterns: list[str], options: dict[str, Any]) -> Path:
+    """A folder with those of the pipeline's files that match. diffusers downloads only the files that it knows."""
+    if os.path.isdir(source):
+        return Path(source)
+    hub_options = {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
+    try:
+        return Path(snapshot_download(source, allow_patterns=["model_index.json", *patterns], **hub_options))
+    except HFValidationError as error:
+        raise FileNotFoundError(f"{source} is neither a folder nor the name of a model on the Hub.") from error
+
+
+def _quantized_config(folder: Path) -> dict[str, Any] | None:
+    """The config.json of a component that we quantized. None for one that is diffusers' to load."""
+    config = _read_json(folder / CONFIG_FILE)
+    if is_ours(config.get("quantization_config")):
+        return config
+    facts = _read_json(folder / FACTS_FILE)
+    if not facts.get("quantization"):
+        return None
+    if "format_version" in facts:
+        raise ValueError(f"{folder} is damaged: its {CONFIG_FILE} is missing or has lost its quantization_config.")
+    raise ValueError(
+        f"{folder} was quantized by optimum-intel 1.27 or older, into a pickle that optimum-inc does not load. "
+        "Make it anew from the float pipeline: INCStableDiffusionPipeline.from_pretrained(FLOAT)"
+        ".quantize(PostTrainingQuantConfig(approach='static'), prompts).save_pretrained(NEW)."
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path.parent} is damaged: {path.name} is not a JSON object.") from error
+
+
+def _module_class(config: dict[str, Any], folder: Path) -> Any:
+    found = getattr(diffusers, name := str(config.get("_class_name")), None)
+    if not (isinstance(found, type) and issubclass(found, diffusers.ModelMixin)):
+        raise ValueError(f"{folder} holds a {name}, which is not a model of diffusers {diffusers.__version__}.")
+    return found
+
+
+def _dtype(name: str, options: dict[str, Any]) -> torch.dtype:
+    """As diffusers reads it: one for all components, or one for each."""
+    dtype = options.get("dtype") or options.get("torch_dtype")
+    dtype = dtype.get(name, dtype.get("default")) if isinstance(dtype, dict) else dtype
+    return dtype if isinstance(dtype, torch.dtype) else torch.float32
