@@ -1,0 +1,1 @@
+"""Seven kinds of model in int8, against themselves in float32."""
