@@ -81,7 +81,9 @@ def task_processors(task):
         images = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
         return [images, word_tokenizer()] if task == "ForVision2Seq" else [images]
     if task == "ForSpeechSeq2Seq":
-        return [transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=1), word_tokenizer()]
+        features = transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=1)
+        tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>", "<|startofprev|>", "<|notimestamps|>"]
+        return [features, transformers.WhisperTokenizer({token: index for index, token in enumerate(tokens)}, [])]
     if task == "ForCTC":
         letters = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
         with tempfile.TemporaryDirectory() as folder:

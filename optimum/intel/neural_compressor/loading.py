@@ -55,6 +55,7 @@ def load_model(
     if quantization_config is not None:
         quantization_config = copy.copy(check_config(quantization_config))
         check_float_config(config)
+        _check_not_old_int8(name, config.dtype == torch.int8)
         if isinstance(quantization_config, INCWeightQuantizationConfig):
             _plan_memory(name, model_class, config, quantization_config, hub_options)
     elif not (stored is None or is_ours(stored) or isinstance(stored, SavedConfig)):
@@ -68,8 +69,8 @@ def load_model(
         check_head(name, architecture, config, file)
     is_pickle = file is not None and file.path.suffix not in (".safetensors", ".json")
     is_old_int8 = file is not None and is_pickle and (config.dtype == torch.int8 or holds_recipe(file.path))
-    if is_old_int8 and quantization_config is not None:
-        raise ValueError(f"{name} is already quantized: start from the float model.")
+    if quantization_config is not None:
+        _check_not_old_int8(name, is_old_int8)
     if file and file.path.name not in USUAL_NAMES and not is_pickle:
         kwargs["config"] = copy.deepcopy(config)
         kwargs["config"].transformers_weights = file_name
@@ -88,6 +89,11 @@ def load_model(
     if getattr(model, "inc_config", None) is None or is_old_int8:
         _read_summary(model, name, hub_options)
     return model
+
+
+def _check_not_old_int8(name: str, is_old_int8: bool) -> None:
+    if is_old_int8:
+        raise ValueError(f"{name} is already quantized: start from the float model.")
 
 
 def _read_summary(model: Any, name: str, hub_options: dict[str, Any]) -> None:
@@ -112,7 +118,9 @@ def _find_weights(name: str, config: Any, file_name: str | None, kwargs: dict[st
         return find_weight_file(name, **hub_options)
     if file := find_weight_file(name, (file_name,), **hub_options):
         return file
-    raise ValueError(f"file_name={file_name!r} is not in {name}. Leave it out to find the weights by their usual names.")
+    raise ValueError(
+        f"file_name={file_name!r} is not in {name}. Leave it out to find the weights by their usual names."
+    )
 
 
 def _load_pickle(name: str, model_class: Any, config: Any, file: WeightFile, /, **kwargs: Any) -> Any:
@@ -122,7 +130,9 @@ def _load_pickle(name: str, model_class: Any, config: Any, file: WeightFile, /, 
         setattr(config, key, options.pop(key))
     if hasattr(model_class, "_model_mapping"):
         raise ValueError(f"{file.path.name} of {name} can't be loaded into a model that brings its own code.")
-    return load_old(name, file.path, config, lambda **given: _load_whole(name, model_class, **given | options), hub_options)
+    return load_old(
+        name, file.path, config, lambda **given: _load_whole(name, model_class, **given | options), hub_options
+    )
 
 
 def _plan_memory(

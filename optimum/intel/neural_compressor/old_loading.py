@@ -71,7 +71,9 @@ def load_old(name: str, path: Path, config: Any, build: Callable[..., Any], hub_
         return model
     report.layers = [_record(site, old.is_static) for site in find_sites(model, convolutions=True)]
     approach = "static" if old.is_static else "dynamic"
-    return finish_quantized(model, PostTrainingQuantConfig(approach=approach), report, find_tokenizer(name, **hub_options))
+    return finish_quantized(
+        model, PostTrainingQuantConfig(approach=approach), report, find_tokenizer(name, **hub_options)
+    )
 
 
 def _install_all(model: Any, old: OldWeights) -> None:

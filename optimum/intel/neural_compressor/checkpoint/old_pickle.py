@@ -37,7 +37,9 @@ def read_state(path: Path) -> dict[str, Any]:
             warnings.simplefilter("ignore")  # Quantized tensors are deprecated, which is no news to their owner.
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
-        raise UnsupportedFile(f"{path.name} holds objects other than tensors, and reading them could run code") from error
+        raise UnsupportedFile(
+            f"{path.name} holds objects other than tensors, and reading them could run code"
+        ) from error
     except Exception as error:  # What a broken pickle raises depends on where it breaks.
         raise UnsupportedFile(f"torch can't read {path.name} ({' '.join(str(error).split())[:200]})") from error
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
@@ -49,7 +51,9 @@ def read_codes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.
     """A quantized tensor as uint8 codes [rows, rest], with float32 scales and zero points [rows, 1]."""
     if tensor.dtype not in (torch.qint8, torch.quint8):
         raise UnsupportedFile(f"it has weights of type {tensor.dtype}")
-    last = tensor.storage_offset() + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     if tensor.dim() < 2 or not tensor.numel() or last >= tensor.untyped_storage().nbytes():
         raise ValueError(f"its bytes do not make a matrix of shape {list(tensor.shape)}")
     if tensor.qscheme() == torch.per_tensor_affine:
@@ -61,7 +65,9 @@ def read_codes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.
     scales, zeros, codes = scales.float()[:, None], zeros.float()[:, None], tensor.int_repr().flatten(1)
     if not (scales.isfinite() & (scales > 0) & zeros.isfinite()).all():
         raise ValueError("its scales must be above 0 and finite, and its zero points finite")
-    return (codes, scales, zeros) if tensor.dtype == torch.quint8 else (codes.view(torch.uint8) ^ 128, scales, zeros + 128)
+    return (
+        (codes, scales, zeros) if tensor.dtype == torch.quint8 else (codes.view(torch.uint8) ^ 128, scales, zeros + 128)
+    )
 
 
 def _is_torchscript(archive: zipfile.ZipFile) -> bool:
