@@ -7,7 +7,7 @@ namespace inc {
 
 struct DecoderKernels;
 
-enum Activation : int64_t { kIdentity = -1, kSilu = 0, kGeluTanh = 1, kGelu = 2, kRelu = 3 };
+enum Activation : int64_t { kIdentity = -1, kSilu = 0, kGeluTanh = 1, kGelu = 2, kRelu = 3, kQuickGelu = 4 };
 
 // Where the results of a product go.
 struct Output {

@@ -27,8 +27,12 @@ void project(const Kernels& kernels, Member& member, const Projection& projectio
     PanelFacts facts;
     read_facts(kernels, projection, panel, first, lanes, facts);
     for (int64_t row = 0; row < x.whole.rows; row += kInt8TileRows) {
+      const int64_t rows = std::min<int64_t>(kInt8TileRows, x.whole.rows - row);
+      for (int64_t next = row; next < row + rows; ++next) {
+        for (int lane = 0; lane < kPanel; lane += 16) __builtin_prefetch(output.at(next, first + lane).data, 1, 2);
+      }
       kernels.int8.multiply(panel, facts, x.whole, row / kInt8TileRows, sums);
-      kernels.emit(sums, std::min<int64_t>(kInt8TileRows, x.whole.rows - row), lanes, output.at(row, first));
+      kernels.emit(sums, rows, lanes, output.at(row, first));
     }
   });
 }

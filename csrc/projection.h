@@ -87,7 +87,7 @@ struct Chunks {
     count = ceil_div(rows, (alone ? kMostAlone : kMaxRows) * turns) * turns;
   }
 
-  static constexpr int64_t kFewestAlone = 4 * kInt8TileRows, kMostAlone = 8 * kInt8TileRows;
+  static constexpr int64_t kFewestAlone = 4 * kInt8TileRows, kMostAlone = 6 * kInt8TileRows;
   int64_t rows;
   bool alone;
   int64_t count;

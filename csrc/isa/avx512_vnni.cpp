@@ -26,6 +26,7 @@ INC_INLINE void store_bytes(const Ints* span, uint8_t* to) {
   store(to + kLanes, __builtin_convertvector(span[1], Bytes));
 }
 
+#define INC_DOT_BYTES "vpdpbusd"
 #include "vnni.h"
 #include "x86_rounding.h"
 #include "../simd/all.h"

@@ -18,6 +18,7 @@ INC_INLINE void store_bytes(const Ints* span, uint8_t* to) {
   store(to, _mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+#define INC_DOT_BYTES "%{vex%} vpdpbusd"
 #include "vnni.h"
 #include "x86_rounding.h"
 #include "../simd/all.h"

@@ -15,6 +15,14 @@ struct WholeDot {
   static constexpr int kCodeBytes = 1;
 
   static INC_INLINE Ints weights(const uint8_t* line, int) { return load<Ints>(line); }
-  static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) { return dot_bytes(sums, weights, codes); }
+  static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
+#ifdef INC_EMULATED
+    return dot_bytes(sums, weights, codes);
+#else
+    // Given the intrinsic, compilers move the sums from register to register, on the ports that multiply.
+    asm(INC_DOT_BYTES " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(codes));
+    return sums;
+#endif
+  }
   static INC_INLINE void store_codes(const Ints* span, uint8_t* to) { store_bytes(span, to); }
 };

@@ -6,6 +6,7 @@
 #include <immintrin.h>
 
 #include <type_traits>
+#include <utility>
 
 #include "../kernels.h"
 #include "../runtime/decoder_kernels.h"

@@ -38,6 +38,16 @@ struct Queries {
   float softcap;               // Zero for none.
 };
 
+// One head of one sequence of an encoder. Its tokens lie `stride` apart.
+struct Head {
+  const float *queries, *keys, *values;
+  int64_t stride, query_count, key_count, size;
+  float scale;
+};
+
+// The floats that `attend_all` needs for its own use.
+inline int64_t attention_room(int64_t tokens, int64_t size) { return (tokens + kPage) * (2 * size + kTileRows); }
+
 struct DecoderKernels {
   // `count` is a multiple of 16 in the next four. `to` may be `from`.
   void (*normalize)(const Norm& norm, const float* from, int64_t count, float* to);
@@ -49,6 +59,7 @@ struct DecoderKernels {
   void (*remember)(const HeadCache& cache, int64_t token, const float* key, const float* value);
   // Overwrites sums [count, size] and softmaxes [count]. The attention is the first over the total of the second.
   void (*attend)(const HeadCache& cache, const Queries& queries, float* sums, Softmax* softmaxes);
+  void (*attend_all)(const Head& head, float* out, int64_t out_stride, float* room);
 };
 
 }  // namespace inc

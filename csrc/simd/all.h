@@ -5,7 +5,8 @@
 #include "elementwise.h"
 #include "int8_product.h"
 #include "attention.h"
+#include "full_attention.h"
 
-constexpr DecoderKernels kDecoderTable = {normalize, activate, rotate, dot, remember, attend};
+constexpr DecoderKernels kDecoderTable = {normalize, activate, rotate, dot, remember, attend, attend_all};
 constexpr Int8Kernels kInt8Table = {WholeDot::kCodeBytes, find_range, round_row, multiply_int8};
 constexpr Kernels kTable = {widen, narrow, round, multiply_rounded, multiply_floats, emit, kInt8Table, &kDecoderTable};

@@ -79,11 +79,8 @@ __attribute__((noinline)) Prefetch attend_tile(const HeadCache& cache, const Que
   alignas(64) float scores[kRows][kStretchTokens];
   const int64_t size = cache.size, width = ceil_div(end - start, kPage) * kPage;
   for (int64_t page = 0; page < width; page += kPage) {
-    INC_UNROLL for (int row = 0; row < kRows; ++row) {
-      INC_UNROLL for (int lane = 0; lane < kPage; lane += kLanes) store(&scores[row][page + lane], Floats{});
-    }
-    float_tiles<kRows>(queries.vectors + query * size, size, cache.keys + (start + page) * size, kPage, size,
-                       &scores[0][page], kStretchTokens, prefetch);
+    float_tiles<kRows, false>(queries.vectors + query * size, size, cache.keys + (start + page) * size, kPage, size,
+                              &scores[0][page], kStretchTokens, prefetch);
   }
   for (int row = 0; row < kRows; ++row) {
     weigh(queries, query + row, start, width, scores[row], softmaxes[query + row], sums + (query + row) * size, size);

@@ -40,13 +40,14 @@ INC_INLINE Floats exponential(Floats x) {
 
 INC_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
-// The normal distribution's cumulative function, by formula 7.1.26 of Abramowitz and Stegun.
-INC_INLINE Floats normal_below(Floats x) {
-  const Floats z = greater(x, -x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
-  const Floats series =
-      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const Floats tail = 0.5f * series * exponential(-z * z);
-  return x < 0 ? tail : 1 - tail;
+// x times the normal distribution's cumulative function, whose tail is formula 7.1.28 of Abramowitz and Stegun.
+INC_INLINE Floats gelu(Floats x) {
+  const Floats t = lesser((Floats)((Ints)x & 0x7fffffff), splat(10));
+  Floats power =
+      1 + t * (0.049867347f + t * (0.0211410061f +
+                                   t * (0.0032776263f + t * (0.0000380036f + t * (0.0000488906f + t * 0.000005383f)))));
+  INC_UNROLL for (int squarings = 0; squarings < 4; ++squarings) power *= power;
+  return greater(Floats{}, x) - t / (power + power);
 }
 
 void activate(Activation activation, float* gate, const float* up, int64_t count) {
@@ -58,7 +59,8 @@ void activate(Activation activation, float* gate, const float* up, int64_t count
   };
   if (activation == kSilu) apply([](Floats x) { return x / (1 + exponential(-x)); });
   if (activation == kGeluTanh) apply([](Floats x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
-  if (activation == kGelu) apply([](Floats x) { return x * normal_below(x); });
+  if (activation == kGelu) apply([](Floats x) { return gelu(x); });
+  if (activation == kQuickGelu) apply([](Floats x) { return x * sigmoid(1.702f * x); });
   if (activation == kRelu) apply([](Floats x) { return greater(Floats{}, x); });
 }
 

@@ -4,14 +4,15 @@ INC_INLINE Floats load_values(const float* from) { return load(from); }
 INC_INLINE Floats load_values(const uint16_t* from) { return load_float16(from); }
 
 // out [kRows, kVectors] += left [kRows, depth] times right [depth, kVectors], which is float32 or float16.
+// Without kAdds, it is = instead.
 // on_read(bytes) is told how much of `right` is used, as that happens.
-template <int kRows, int kVectors, class Value, class OnRead>
+template <int kRows, bool kAdds, int kVectors, class Value, class OnRead>
 INC_INLINE void float_tile(const float* left, int64_t left_stride, const Value* right, int64_t right_stride,
                            int64_t depth, float* out, int64_t out_stride, OnRead& on_read) {
   Floats sums[kRows][kVectors];
   INC_UNROLL for (int row = 0; row < kRows; ++row) {
     INC_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      sums[row][vector] = load(out + row * out_stride + vector * kLanes);
+      sums[row][vector] = kAdds ? load(out + row * out_stride + vector * kLanes) : Floats{};
     }
   }
   for (int64_t index = 0; index < depth; ++index, right += right_stride) {
@@ -42,7 +43,7 @@ INC_INLINE void float_tile(const float* left, int64_t left_stride, const Value* 
 }
 
 // The same over `width` columns, a multiple of kLanes, in the widest tiles that fit the registers.
-template <int kRows,
+template <int kRows, bool kAdds = true,
           int kVectors = (kRows == 1               ? 8
                           : kRows * 5 < kRegisters ? 4
                                                    : 2),
@@ -50,10 +51,11 @@ template <int kRows,
 INC_INLINE void float_tiles(const float* left, int64_t left_stride, const Value* right, int64_t width, int64_t depth,
                             float* out, int64_t out_stride, OnRead&& on_read, int64_t column = 0) {
   for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
-    float_tile<kRows, kVectors>(left, left_stride, right + column, width, depth, out + column, out_stride, on_read);
+    float_tile<kRows, kAdds, kVectors>(left, left_stride, right + column, width, depth, out + column, out_stride,
+                                       on_read);
   }
   if constexpr (kVectors > 1) {
-    float_tiles<kRows, kVectors / 2>(left, left_stride, right, width, depth, out, out_stride, on_read, column);
+    float_tiles<kRows, kAdds, kVectors / 2>(left, left_stride, right, width, depth, out, out_stride, on_read, column);
   }
 }
 

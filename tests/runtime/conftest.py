@@ -3,7 +3,7 @@ import torch
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.kernels import library
-from optimum.intel.neural_compressor.runtime.forward import SWITCH
+from optimum.intel.neural_compressor.runtime.planned import SWITCH
 from tests.tiny import tiny_model
 
 

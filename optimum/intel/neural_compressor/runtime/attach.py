@@ -5,13 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import decoding
-from .forward import NativeForward, is_switched_on
+from .encoder.forward import attach_to_encoders
+from .forward import NativeForward
 from .plan import Plan
+from .planned import is_switched_on
 
 
 def attach(model: Any) -> None:
-    """Probes a causal language model. If it fails, the model says why the first time that it runs."""
-    if model.can_generate() and not model.config.is_encoder_decoder and "forward" not in vars(model):
+    """Probes a causal language model, or its encoders. One that fails says why the first time that it runs."""
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        attach_to_encoders(model)
+    elif "forward" not in vars(model):
         decoding.install()
         model.forward = NativeForward(model)
         if is_switched_on():

@@ -21,8 +21,9 @@ from transformers import (
 )
 
 from .cache import adopt
-from .forward import CACHE, NativeForward, is_switched_on
+from .forward import CACHE, NativeForward
 from .plan import Plan
+from .planned import is_switched_on
 from .stepper import Stepper
 
 # Generation steps that a model, or a wrapper around it, may have replaced with its own.

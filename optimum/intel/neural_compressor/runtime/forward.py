@@ -1,48 +1,25 @@
 """The `forward` of a quantized language model: native where it can be, and the model's own code otherwise."""
 
-import inspect
-import os
-import threading
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ..kernels import library
-from ..kernels.native import native_obstacle
-from ..notices import say_once
 from .cache import NativeLayer, adopt, is_adoptable
 from .plan import Plan
-from .trace import Unsupported
-from .watch import Watch, has_hooks, hook_tables
+from .planned import PlannedForward, is_switched_on
 
-SWITCH = "OPTIMUM_INC_RUNTIME"
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 SERVED = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "cache", "past_key_values"),
     *("use_cache", "logits_to_keep", "return_dict"),
 }
-EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-
-_planning = threading.RLock()
 
 
-def is_switched_on() -> bool:
-    return os.environ.get(SWITCH) != "0" and not native_obstacle() and library.load().isa != "scalar"
-
-
-class NativeForward:
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        # Transformers reads the signature to learn what a model takes.
-        self.__wrapped__ = type(model).forward.__get__(model)
-        self.__signature__ = inspect.signature(self.__wrapped__)
-        self.names = list(self.__signature__.parameters)
-        self.state: tuple[Plan | str, Watch, list[dict[int, Any]]] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NativeForward, (self.model,)  # A copy makes its own plan.
+class NativeForward(PlannedForward):
+    def make_plan(self) -> Plan:
+        return Plan(self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and is_switched_on() and len(args) <= len(self.names):
@@ -50,7 +27,7 @@ class NativeForward:
             plan = self.plan_for(inputs)
             if isinstance(plan, Plan):
                 return self._run(plan, **{name: value for name, value in inputs.items() if name in SERVED})
-            say_once(f"{type(self.model).__name__} runs layer by layer, which is slower, because {plan}.")
+            self.say_slow(plan)
         return self.__wrapped__(*args, **kwargs)
 
     def plan_for(self, inputs: dict[str, Any]) -> Plan | str:
@@ -60,38 +37,9 @@ class NativeForward:
             return plan
         return self._call_obstacle({name: value for name, value in inputs.items() if value is not None}) or plan
 
-    def current_plan(self) -> Plan | str:
-        """Or why there is none."""
-        with _planning:  # The probe's own hooks must not be seen by another thread.
-            state = self.state
-            current = state is not None and state[1].is_current()
-            if has_hooks(state[2] if state and current else hook_tables(self.model)):
-                return "it has hooks"
-            return state[0] if state and current else self._replan()
-
-    def _replan(self) -> Plan | str:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            plan: Plan | str
-            try:
-                plan = Plan(self.model)
-            except Unsupported as reason:
-                plan = str(reason)
-            except Exception as error:  # An unknown architecture can fail the probe in any way, and still work.
-                plan = f"the probe failed with {error!r}"
-            parameters = plan.parts.parameters if isinstance(plan, Plan) else []
-            self.state = plan, Watch(self.model, parameters), hook_tables(self.model)
-            return plan
-
     def _call_obstacle(self, given: dict[str, Any]) -> str | None:
-        model = self.model
-        if torch.is_grad_enabled() and any(
-            tensor.requires_grad for tensor in (*model.parameters(), given.get("inputs_embeds", torch.empty(0)))
-        ):
-            return "gradients are on: call it under torch.no_grad()"
-        settings = vars(model.config)
-        for name in EXTRA_OUTPUTS:
-            if given.pop(name, settings.get(name) or settings.get(f"_{name}")):
-                return f"{name} is set"
+        if obstacle := self.common_obstacle(given, self.model.config):
+            return obstacle
         if others := given.keys() - SERVED:
             return f"it was given {', '.join(sorted(others))}"
         cache = given.get("cache", given.get("past_key_values"))
@@ -104,7 +52,7 @@ class NativeForward:
             return "logits_to_keep is not a number"
         if mask is None and cache is None and positions is not None and (positions.diff() != 1).any():
             return "its rows hold several sequences each"
-        return "it is being traced" if torch.jit.is_tracing() else None
+        return None
 
     def _run(
         self,

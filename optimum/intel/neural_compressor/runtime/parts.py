@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..kernels.library import TYPE_CODES, Linear, Vector
+from ..kernels.library import TYPE_CODES, Linear, Projection, Vector
 from ..kernels.native import NativeMatrix
 from ..nn.layers import QuantizedConv1D, QuantizedLinear
+from ..weight import Rounding
 from .structs import LANES, Norm
 from .trace import Unsupported
 
-# In the order of `Activation` in csrc/runtime/decoder_kernels.h.
-ACTIVATIONS = (F.silu, partial(F.gelu, approximate="tanh"), F.gelu, F.relu)
+# In the order of `Activation` in csrc/kernels.h.
+ACTIVATIONS = (F.silu, partial(F.gelu, approximate="tanh"), F.gelu, F.relu, lambda x: x * (1.702 * x).sigmoid())
 
 
 def require(condition: Any, reason: str) -> None:
@@ -61,6 +62,13 @@ class Parts:
     def linear(self, module: Any) -> Linear:
         require(is_packed(module), "some layers of its blocks are float, or have code of their own")
         return self.matrix(module.weight.matrices[0], module.bias)
+
+    def projection(self, module: Any) -> Projection:
+        linear = self.linear(module)
+        projection = self.matrices[-1].projection()
+        require(projection.rounding != Rounding.TWICE, "a layer rounds its inputs twice")
+        projection.linear = linear
+        return projection
 
     def norm(self, module: Any, size: int) -> Norm:
         """What kind it is shows in what it makes of a constant row."""

@@ -1,8 +1,8 @@
-"""The structures of csrc/runtime/decoder.h, field for field."""
+"""The structures of csrc/runtime/decoder.h and encoder.h, field for field."""
 
 from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 
-from ..kernels.library import Linear, Vector, fields
+from ..kernels.library import Linear, Projection, Vector, fields
 
 PAGE = 32
 MAX_HEAD_SIZE = 256
@@ -45,4 +45,22 @@ class Step(Structure):
     _fields_ = fields(
         (c_int64, "batch tokens past mask_width kept first_layer end_layer"),
         (c_void_p, "hidden mask rotaries caches normed logits"),
+    )
+
+
+class EncoderLayer(Structure):
+    _fields_ = fields(
+        (Norm, "attention_norm mlp_norm"),
+        (Projection * 3, "projections"),
+        (Projection, "out up down"),
+        (c_int64, "rounds_alike norms_first heads head_size activation"),
+        (c_float, "attention_scale"),
+    )
+
+
+class Encoding(Structure):
+    _fields_ = fields(
+        (POINTER(EncoderLayer), "layers"),
+        (c_int64, "layer_count batch tokens width first_only"),
+        (c_void_p, "input mask output"),
     )

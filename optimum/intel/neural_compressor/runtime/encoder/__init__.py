@@ -1,0 +1,1 @@
+"""The native path of encoders such as BERT and ViT."""

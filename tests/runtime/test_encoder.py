@@ -1,0 +1,217 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModel, AutoModelForImageClassification, AutoModelForSequenceClassification
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from optimum.intel.neural_compressor import INCWeightQuantizationConfig, PostTrainingQuantConfig
+from optimum.intel.neural_compressor.auto import quantize_in_place
+from optimum.intel.neural_compressor.kernels import library
+from optimum.intel.neural_compressor.runtime.planned import SWITCH
+from tests.isas import VECTOR_ISAS, using_isa, using_threads
+from tests.tiny import relative_error, tiny_model, token_ids
+
+# With float activations nothing but the order of additions parts the two paths, so bounds can be tight.
+EXACT = INCWeightQuantizationConfig(compute_dtype="fp32")
+SIZES = {
+    "distilbert": {"dim": 64, "hidden_dim": 160, "n_layers": 2},
+    "electra": {"embedding_size": 32},
+    "vit": {"image_size": 32, "patch_size": 8},
+    "clip_vision_model": {"image_size": 32, "patch_size": 8},
+}
+
+
+def encoder(model_type="bert", auto_class=AutoModel, config=EXACT, change=None, **overrides):
+    model = tiny_model(model_type, auto_class, **SIZES.get(model_type, {}) | overrides)
+    torch.manual_seed(0)
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.weight += 0.2 * torch.randn_like(module.weight)
+    if change:
+        change(model)
+    calibrate = (lambda model: model(**padded(30, 7))) if "static" in getattr(config, "approach", "") else None
+    return quantize_in_place(model, config, calibrate=calibrate)
+
+
+def padded(*lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": token_ids(*mask.shape) * mask, "attention_mask": mask}
+
+
+@pytest.fixture
+def both(monkeypatch):
+    """Gives the first output on the native path, that on the general one, and the native calls that were made."""
+
+    def run(model, **inputs):
+        c, calls = library.load().c, []
+        encode = c.inc_encode
+        with monkeypatch.context() as patch:
+            patch.setattr(c, "inc_encode", lambda call, n: calls.append(copy_of(call._obj)) or encode(call, n))
+            native = model(**inputs)[0]
+            patch.setenv(SWITCH, "0")
+            return native, model(**inputs)[0], calls
+
+    def copy_of(call):
+        return call.layer_count, bool(call.first_only)
+
+    return run
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "xlm-roberta", "electra"])
+def test_text_encoders_run_natively_and_agree_with_their_own_code(model_type, attention, both, notices):
+    inputs = padded(37, 5, 1, 20)
+    native, general, calls = both(encoder(model_type, attn_implementation=attention), **inputs)
+    real = inputs["attention_mask"].bool()
+    assert calls == [(2, False)] and notices() == []
+    assert relative_error(native[real], general[real]) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["vit", "clip_vision_model"])
+def test_image_encoders_run_natively(model_type, both):
+    native, general, calls = both(encoder(model_type), pixel_values=torch.randn(3, 3, 32, 32))
+    assert calls and relative_error(native, general) < 1e-5
+
+
+def test_whispers_encoder_runs_natively_and_its_decoder_does_not_pass_for_one(both, notices):
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in [("layers", 2), ("attention_heads", 2), ("ffn_dim", 96)]
+    }
+    model = encoder("whisper", max_source_positions=150, **sizes)
+    with using_threads(3):
+        native, general, calls = both(model, input_features=torch.randn(1, 80, 300), decoder_input_ids=token_ids(1, 4))
+    assert calls == [(2, False)] and notices() == [] and relative_error(native, general) < 1e-5
+
+
+@pytest.mark.parametrize("isa", VECTOR_ISAS)
+@pytest.mark.parametrize(
+    ("config", "tolerance"),
+    [
+        (EXACT, 1e-5),
+        (INCWeightQuantizationConfig(), 3e-3),
+        (PostTrainingQuantConfig(approach="dynamic"), 3e-3),
+        (PostTrainingQuantConfig(recipes={"smooth_quant": True}), 3e-3),
+    ],
+    ids=["float", "blocks", "token", "static"],
+)
+def test_every_rounding_agrees_on_every_instruction_set_with_few_rows_or_many(isa, config, tolerance, both):
+    with using_isa(isa):
+        model = encoder(config=config)
+        for threads, lengths in [(1, [120] * 4 + [90, 3]), (2, [2]), (2, [17, 33]), (2, [64, 65, 100])]:
+            inputs = padded(*lengths)
+            with using_threads(threads):
+                native, general, calls = both(model, **inputs)
+            real = inputs["attention_mask"].bool()
+            assert calls and relative_error(native[real], general[real]) < tolerance
+
+
+def test_padding_anywhere_is_skipped_and_takes_the_result_of_its_first_token(both):
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 1, 1, 1], [0, 0, 0, 0, 0]])
+    native, general, _ = both(encoder(), input_ids=token_ids(4, 5), attention_mask=mask)
+    assert relative_error(native[mask.bool()], general[mask.bool()]) < 1e-5 and native.isfinite().all()
+    assert relative_error(native[0, :2], general[0, [0, 0]]) < 1e-5
+    assert relative_error(native[1, [1, 3]], general[1, [1, 1]]) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta"])
+def test_a_classifier_that_reads_the_first_token_gets_no_other(model_type, both):
+    model = encoder(model_type, AutoModelForSequenceClassification)
+    model(**padded(9))
+    inputs = padded(12, 4, 7)
+    inputs["attention_mask"][2, 0] = 0
+    native, general, calls = both(model, **inputs)
+    assert calls == [(2, True)] and relative_error(native, general) < 1e-5
+    seen = []
+    model.base_model.register_forward_hook(lambda *call: seen.append(call[2][0].shape))
+    model(**inputs)
+    assert seen == [(3, 12, 64)]
+
+
+def test_a_classifier_that_averages_its_tokens_gets_them_all(both):
+    model = encoder("ijepa", AutoModelForImageClassification, image_size=32, patch_size=8)
+    images = torch.randn(2, 3, 32, 32)
+    model(images, output_hidden_states=True)  # On the general path, where a trial would show nothing.
+    model(images)
+    native, general, calls = both(model, pixel_values=images)
+    assert calls == [(2, False)] and relative_error(native, general) < 1e-5
+
+
+def test_a_float_layer_takes_only_its_own_block_off_the_native_path(both, notices):
+    config = INCWeightQuantizationConfig(compute_dtype="fp32", modules_to_not_convert=["layer.1.output"])
+    inputs = padded(9, 4)
+    native, general, calls = both(encoder(config=config, num_hidden_layers=4), **inputs)
+    assert calls == [(1, False), (2, False)] and "a part of BertEncoder" in notices()[0]
+    assert relative_error(native[0], general[0]) < 1e-5
+
+
+def shrink_attention(model):
+    class Shrunk(type(model.encoder.layer[0].attention.self)):
+        def forward(self, *args, **kwargs):
+            output, weights = super().forward(*args, **kwargs)
+            return output * 0.99, weights
+
+    for block in model.encoder.layer:
+        block.attention.self.__class__ = Shrunk
+
+
+def looping(step):
+    def change(model):
+        class Loop(type(model.encoder)):
+            def forward(self, hidden_states, attention_mask=None, **kwargs):
+                kept = []
+                for block in self.layer:
+                    hidden_states = step(block(hidden_states, attention_mask), kept)
+                return BaseModelOutputWithPastAndCrossAttentions(hidden_states, hidden_states=tuple(kept))
+
+        model.encoder.__class__ = Loop
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs", "reason"),
+    [
+        ({"change": shrink_attention}, {}, "its attention computes something"),
+        ({"hidden_act": "gelu_10"}, {}, "its activation computes something"),
+        ({"change": looping(lambda states, kept: 2 * states)}, {}, "more than one plain loop"),
+        ({"change": looping(lambda states, kept: kept.append(states) or states)}, {}, "every block's states"),
+        ({}, {"output_hidden_states": True}, "output_hidden_states is set"),
+        ({}, {"attention_mask": torch.ones(2, 1, 9, 9).tril().bool()}, "hides more than padding"),
+    ],
+)
+def test_what_the_native_path_would_get_wrong_runs_its_own_code_and_says_why(options, inputs, reason, both, notices):
+    native, general, _ = both(encoder(**options), **padded(9, 4) | inputs)
+    assert torch.equal(native, general)
+    assert len(notices()) == 1 and reason in notices()[0]
+
+
+def test_gradients_and_hooks_reach_the_blocks(notices):
+    model, seen = encoder(), []
+    with torch.enable_grad():
+        model(**padded(5))[0].square().sum().backward()
+    assert model.encoder.layer[0].output.LayerNorm.weight.grad.any()
+    model.encoder.layer[1].register_forward_hook(lambda *call: seen.append(1))
+    model(**padded(5))
+    assert seen == [1] and len(notices()) == 2
+
+
+def test_a_changed_or_copied_model_is_planned_again(both):
+    model = encoder(auto_class=AutoModelForSequenceClassification, num_hidden_layers=3)
+    before = model(**padded(9)).logits
+    assert all(isinstance(block, nn.Module) for block in model.bert.encoder.layer)
+    for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        del other.bert.encoder.layer[2]
+        native, general, calls = both(other, **padded(9))
+        assert calls[0] == (2, False) and relative_error(native, general) < 1e-5
+    assert torch.equal(model(**padded(9)).logits, before)
+
+
+def test_bfloat16_models_run_natively(both):
+    model = encoder(config=INCWeightQuantizationConfig(compute_dtype="bf16"))
+    native, general, calls = both(model, **padded(20))
+    assert calls and native.dtype == torch.bfloat16 and relative_error(native, general) < 0.02
