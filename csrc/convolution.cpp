@@ -111,7 +111,7 @@ INC_EXPORT int inc_convolve(const Projection* projection, const Geometry* shape,
     const Room* rooms = reserve_rooms(kernels, *projection, rows, threads);
     run_team(threads, [&](Member& member) {
       convolution.round(member, x);
-      Chunks(rows, member.count).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
+      Chunks(rows, member.count, *projection).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
         const Staged staged = rooms[room].view(kernels, *projection, count);
         worker.share(ceil_div(count, kInt8TileRows), [&](int64_t tile) {
           for (int64_t row = tile * kInt8TileRows; row < std::min(count, (tile + 1) * kInt8TileRows); ++row) {

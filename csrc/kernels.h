@@ -1,7 +1,7 @@
 // What each instruction set provides. Kernels know nothing of threads.
 #pragma once
 
-#include "int8_rows.h"
+#include "sparse.h"
 
 namespace inc {
 
@@ -30,6 +30,7 @@ struct Kernels {
   // Moves the first `lanes` columns of sums [rows, kPanel] to `output`, and may change `sums`.
   void (*emit)(float* sums, int64_t rows, int64_t lanes, const Output& output);
   Int8Kernels int8;
+  SparseKernels sparse;
   const DecoderKernels* decoder;  // Null for the scalar reference: there, the model's own code is the reference.
 };
 

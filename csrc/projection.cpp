@@ -2,20 +2,29 @@
 
 namespace inc {
 
-static void read_facts(const Kernels& kernels, const Projection& projection, const Panel& panel, int64_t first,
-                       int64_t lanes, PanelFacts& facts) {
-  kernels.widen(panel.headers, panel.scale_type, kPanel, facts.scales);
+static void read_facts(const Kernels& kernels, const Projection& projection, int64_t index, int64_t lanes,
+                       PanelFacts& facts) {
+  const int64_t first = index * kPanel;
   std::copy_n(projection.totals + first, kPanel, facts.totals);
   std::fill_n(facts.biases, kPanel, 0.f);
   if (const Vector& bias = projection.linear.bias; bias.data) {
     kernels.widen(bias.data + first * size_of(bias.type), bias.type, lanes, facts.biases);
   }
+  if (projection.is_sparse()) {
+    std::copy_n(projection.sparse.scales + first, kPanel, facts.scales);
+    return;
+  }
+  const Panel panel(projection.linear.weight, index);
+  kernels.widen(panel.headers, panel.scale_type, kPanel, facts.scales);
   for (int lane = 0; panel.asymmetric && lane < kPanel; ++lane) facts.offsets[lane] = 128 - panel.zero(0, lane);
 }
 
 void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x,
              const Output& output) {
   const Weight& weight = projection.linear.weight;
+  const bool sparse = projection.is_sparse();
+  const int64_t all_rows = sparse ? x.sparse.rows : x.whole.rows,
+                tile_rows = sparse ? kernels.sparse.tile_rows : kInt8TileRows;
   alignas(64) float sums[kMaxRows * kPanel];
   member.share(weight.panels(), [&](int64_t index) {
     const int64_t first = index * kPanel, lanes = std::min<int64_t>(kPanel, weight.outputs - first);
@@ -23,15 +32,15 @@ void project(const Kernels& kernels, Member& member, const Projection& projectio
       multiply(kernels, projection.linear, index, x.blocks, sums);
       return kernels.emit(sums, x.blocks.rows, lanes, output.at(0, first));
     }
-    const Panel panel(weight, index);
     PanelFacts facts;
-    read_facts(kernels, projection, panel, first, lanes, facts);
-    for (int64_t row = 0; row < x.whole.rows; row += kInt8TileRows) {
-      const int64_t rows = std::min<int64_t>(kInt8TileRows, x.whole.rows - row);
+    read_facts(kernels, projection, index, lanes, facts);
+    for (int64_t tile = 0, row = 0; row < all_rows; ++tile, row += tile_rows) {
+      const int64_t rows = std::min(tile_rows, all_rows - row);
       for (int64_t next = row; next < row + rows; ++next) {
         for (int lane = 0; lane < kPanel; lane += 16) __builtin_prefetch(output.at(next, first + lane).data, 1, 2);
       }
-      kernels.int8.multiply(panel, facts, x.whole, row / kInt8TileRows, sums);
+      sparse ? kernels.sparse.multiply(projection.sparse, index, facts, x.sparse, tile, sums)
+             : kernels.int8.multiply(Panel(weight, index), facts, x.whole, tile, sums);
       kernels.emit(sums, rows, lanes, output.at(row, first));
     }
   });
@@ -45,7 +54,7 @@ INC_EXPORT int inc_project(const Projection* projection, const float* x, float* 
     const Kernels& kernels = active_kernels();
     const Room* rooms = reserve_rooms(kernels, *projection, rows, threads);
     run_team(threads, [&](Member& member) {
-      Chunks(rows, member.count).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
+      Chunks(rows, member.count, *projection).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
         const Staged staged = stage(kernels, worker, *projection, rooms[room], count, nullptr,
                                     [&](int64_t row, float*) { return x + (first + row) * inputs; });
         project(kernels, worker, *projection, staged, {y + first * outputs, outputs});

@@ -5,15 +5,17 @@
 
 namespace inc {
 
-// Mirrored by kernels/library.py. The last three are for kToken and kStatic only.
+// Mirrored by kernels/library.py. All after `rounding` are for kToken and kStatic only.
 struct Projection {
   Linear linear;
   Rounding rounding;
   const float* totals;       // [panels * kPanel], see PanelFacts.
   const float* multipliers;  // [inputs], or null.
   Grid grid;                 // For kStatic.
+  SparseWeight sparse;       // If it has `starts`, the weight has no data of its own.
 
   bool is_int8() const { return rounding >= kToken; }
+  bool is_sparse() const { return sparse.starts; }
   int64_t inputs() const { return linear.weight.inputs; }
   int64_t outputs() const { return linear.weight.outputs; }
 };
@@ -22,6 +24,7 @@ struct Projection {
 struct Staged {
   Activations blocks;
   Int8Rows whole;
+  SparseRows sparse;
 };
 
 // Memory for up to kMaxRows staged rows.
@@ -30,17 +33,23 @@ class Room {
   void reserve(const Kernels& kernels, const Projection& projection, int64_t rows, int threads) {
     const Weight& weight = projection.linear.weight;
     if (!projection.is_int8()) return stage_.reserve(weight, projection.rounding, stage_room(rows, threads));
-    codes_.reserve((rows + kInt8TileRows) * weight.padded_inputs() * kernels.int8.code_bytes);
+    codes_.reserve(projection.is_sparse() ? (2 * rows + kSparseRows) * sparse_width(weight)
+                                          : (rows + kInt8TileRows) * weight.padded_inputs() * kernels.int8.code_bytes);
     facts_.reserve(rows);
   }
 
   Staged view(const Kernels& kernels, const Projection& projection, int64_t rows) const {
     const Weight& weight = projection.linear.weight;
     if (!projection.is_int8()) return {stage_.view(weight, projection.rounding, rows), {}};
+    if (const int64_t width = sparse_width(weight); projection.is_sparse()) {
+      return {{}, {}, {rows, width, codes_.data(), codes_.data() + rows * width, facts_.data()}};
+    }
     return {{}, {rows, weight.spans(), kSpan * kernels.int8.code_bytes, codes_.data(), facts_.data()}};
   }
 
  private:
+  static int64_t sparse_width(const Weight& weight) { return ceil_div(weight.inputs, 64) * 64; }
+
   Stage stage_;
   Scratch<uint8_t> codes_;
   Scratch<RowFacts> facts_;
@@ -65,10 +74,19 @@ Staged stage(const Kernels& kernels, Member& member, const Projection& projectio
       const Grid grid = projection.rounding == kStatic
                             ? projection.grid
                             : spanning(kernels.int8.find_range(values, projection.multipliers, inputs));
-      x.whole.facts[row] =
-          kernels.int8.round(values, projection.multipliers, inputs, grid, x.whole.row(row), x.whole.step());
+      if (projection.is_sparse()) {
+        uint8_t* const codes = x.sparse.codes + row * x.sparse.width;
+        x.sparse.facts[row] = kernels.sparse.round(values, projection.multipliers, inputs, grid, codes, kSpan);
+      } else {
+        x.whole.facts[row] =
+            kernels.int8.round(values, projection.multipliers, inputs, grid, x.whole.row(row), x.whole.step());
+      }
     }
   });
+  if (const int64_t parts = x.sparse.width / 64) {
+    member.share(ceil_div(rows, kernels.sparse.tile_rows) * parts,
+                 [&](int64_t item) { kernels.sparse.turn(x.sparse, item / parts, item % parts * 64); });
+  }
   return x;
 }
 
@@ -82,13 +100,15 @@ void project(const Kernels& kernels, Member& member, const Projection& projectio
 // How a team goes through many rows. With enough of them, each member takes chunks through all steps alone, and they
 // stay in its own cache. With few, all members work on each step of one chunk.
 struct Chunks {
-  Chunks(int64_t rows, int threads) : rows(rows), alone(rows >= kFewestAlone * threads) {
-    const int64_t turns = alone ? threads : 1;
-    count = ceil_div(rows, (alone ? kMostAlone : kMaxRows) * turns) * turns;
+  // Chunks hold whole tiles of `main`, which is the largest step.
+  Chunks(int64_t rows, int threads, const Projection& main)
+      : rows(rows), unit(main.is_sparse() ? kSparseRows / 4 : kInt8TileRows), alone(rows >= kFewestAlone * threads) {
+    const int64_t turns = alone ? threads : 1, most = (alone ? kMostAlone : kMaxRows) / unit * unit;
+    count = ceil_div(rows, most * turns) * turns;
   }
 
   static constexpr int64_t kFewestAlone = 4 * kInt8TileRows, kMostAlone = 6 * kInt8TileRows;
-  int64_t rows;
+  int64_t rows, unit;
   bool alone;
   int64_t count;
 
@@ -98,9 +118,7 @@ struct Chunks {
   // Calls body(worker, index of the room to use, first row, rows).
   template <class Body>
   void run(Member& member, const Body& body) const {
-    const auto start = [&](int64_t chunk) {
-      return std::min(rows, ceil_div(rows, kInt8TileRows) * chunk / count * kInt8TileRows);
-    };
+    const auto start = [&](int64_t chunk) { return std::min(rows, ceil_div(rows, unit) * chunk / count * unit); };
     if (!alone) {
       for (int64_t chunk = 0; chunk < count; ++chunk) body(member, 0, start(chunk), start(chunk + 1) - start(chunk));
       return;

@@ -37,12 +37,14 @@ struct Dot {
 struct WholeDot {
   static constexpr int kCodeBytes = 2;
 
-  static INC_INLINE Ints weights(const uint8_t* line, int odd) {
-    const __m256i bytes = load<__m256i>(line);
+  static INC_INLINE Ints of_unsigned(Ints bytes, int odd) {
     static const Ints kLowBytes = Ints{} + 0x00ff00ff;
     Ints even;
     if (!odd) asm("vpand %2, %1, %0" : "=x"(even) : "x"(bytes), "m"(kLowBytes));  // No register is left for the mask.
-    return odd ? (Ints)_mm256_srli_epi16(bytes, 8) : even;
+    return odd ? (Ints)_mm256_srli_epi16((__m256i)bytes, 8) : even;
+  }
+  static INC_INLINE Ints of_signed(Ints bytes, int odd) {
+    return (Ints)_mm256_srai_epi16(odd ? (__m256i)bytes : _mm256_slli_epi16((__m256i)bytes, 8), 8);
   }
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
     Ints pairs;

@@ -111,9 +111,28 @@ void multiply_int8(const Panel& panel, const PanelFacts& facts, const Int8Rows& 
   }
 }
 
+// It reads the rows as they are, so nothing is turned.
+void multiply_sparse(const SparseWeight& weight, int64_t panel, const PanelFacts& facts, const SparseRows& x,
+                     int64_t row, float* sums) {
+  const int8_t* codes = reinterpret_cast<const int8_t*>(x.codes + row * x.width);
+  const Grid grid = x.facts[row].grid;
+  for (int lane = 0; lane < kPanel; ++lane) {
+    const int32_t* starts = weight.starts + (panel * kPanel + lane) / kBlockOutputs;
+    double dot = 0;
+    for (const SparseQuad* quad = weight.quads + starts[0]; quad < weight.quads + starts[1]; ++quad) {
+      for (int index = 0; index < 4; ++index) {
+        dot += quad->weights[lane % kBlockOutputs][index] * (codes[quad->inputs[index]] - grid.zero);
+      }
+    }
+    sums[lane] = dot * grid.scale * facts.scales[lane] + facts.biases[lane];
+  }
+}
+
+constexpr Int8Kernels kInt8 = {1, find_range, round_row, multiply_int8};
+constexpr SparseKernels kSparse = {1, round_row, [](const SparseRows&, int64_t, int64_t) {}, multiply_sparse};
+
 }  // namespace
 
-const Kernels kScalar = {
-    widen, narrow, round, multiply_rounded, multiply_floats, emit, {1, find_range, round_row, multiply_int8}, nullptr};
+const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats, emit, kInt8, kSparse, nullptr};
 
 }  // namespace inc

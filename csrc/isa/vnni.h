@@ -14,7 +14,8 @@ struct Dot {
 struct WholeDot {
   static constexpr int kCodeBytes = 1;
 
-  static INC_INLINE Ints weights(const uint8_t* line, int) { return load<Ints>(line); }
+  static INC_INLINE Ints of_unsigned(Ints bytes, int) { return bytes; }
+  static INC_INLINE Ints of_signed(Ints bytes, int) { return bytes; }
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) {
 #ifdef INC_EMULATED
     return dot_bytes(sums, weights, codes);

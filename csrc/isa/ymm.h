@@ -11,3 +11,9 @@ INC_INLINE Ints load_uint16(const void* from) { return (Ints)_mm256_cvtepu16_epi
 INC_INLINE Ints load_uint8(const void* from) {
   return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
 }
+
+INC_INLINE void store_bytes(const Ints* span, uint8_t* to) {
+  const __m256i quads = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)span[0], (__m256i)span[1]),
+                                           _mm256_packs_epi32((__m256i)span[2], (__m256i)span[3]));
+  store(to, _mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}

@@ -78,7 +78,7 @@ struct EncoderPass {
   // Stages rows that lie `step` apart, through `norm` if given. With `in_place`, they keep the normalized values.
   Staged stage_from(Member& worker, int room, const Projection& projection, float* from, int64_t step, int64_t rows,
                     const Norm* norm = nullptr, bool in_place = false) const {
-    prefetch_start(projection.linear.weight, worker);
+    if (!projection.is_sparse()) prefetch_start(projection.linear.weight, worker);
     float* const spare = space.members[member.index].spare.data();
     if (norm && in_place && !projection.is_int8()) {  // There, several members may stage the same row.
       normalize(worker, *std::exchange(norm, nullptr), from, rows);
@@ -99,19 +99,20 @@ struct EncoderPass {
 
   void project_heads(const EncoderLayer& layer) const {
     const int64_t step = stride_of(3 * layer.out.inputs());
-    Chunks(rows, member.count).run(member, [&](Member& worker, int room, int64_t start, int64_t rows) {
-      Output output = {space.projected.data() + start * step, step};
-      Staged x;
-      for (const Projection& projection : layer.projections) {
-        if (!projection.outputs()) break;
-        if (!layer.rounds_alike || &projection == layer.projections) {
-          x = stage_from(worker, room, projection, space.hidden.data() + start * stride, stride, rows,
-                         layer.norms_first ? &layer.attention_norm : nullptr);
-        }
-        project(kernels, worker, projection, x, output);
-        output = output.at(0, projection.outputs());
-      }
-    });
+    Chunks(rows, member.count, layer.projections[0])
+        .run(member, [&](Member& worker, int room, int64_t start, int64_t rows) {
+          Output output = {space.projected.data() + start * step, step};
+          Staged x;
+          for (const Projection& projection : layer.projections) {
+            if (!projection.outputs()) break;
+            if (!layer.rounds_alike || &projection == layer.projections) {
+              x = stage_from(worker, room, projection, space.hidden.data() + start * stride, stride, rows,
+                             layer.norms_first ? &layer.attention_norm : nullptr);
+            }
+            project(kernels, worker, projection, x, output);
+            output = output.at(0, projection.outputs());
+          }
+        });
   }
 
   // With `leaders_only`, row i of the result belongs to sequence i.
@@ -140,7 +141,7 @@ struct EncoderPass {
   // All that follows the attention works on each row alone.
   void finish(const EncoderLayer& layer, float* all_hidden, int64_t all_rows) const {
     const int64_t attended_step = stride_of(layer.out.inputs()), inner_step = stride_of(layer.up.outputs());
-    Chunks(all_rows, member.count).run(member, [&](Member& worker, int room, int64_t start, int64_t rows) {
+    Chunks(all_rows, member.count, layer.up).run(member, [&](Member& worker, int room, int64_t start, int64_t rows) {
       float *const hidden = all_hidden + start * stride, *const inner = space.members[room].inner.data();
       const Output residual = {hidden, stride, kIdentity, true};
       Staged x =

@@ -1,30 +1,6 @@
 // An encoder's attention, in which every query sees every key. One head's keys are turned once into [dimension, token]
 // pages, so that scores come out with one token a lane. Then a tile of queries at a time meets all of them.
 
-// Lanes of `a` and `b` in turn, from lane kFirst of each on.
-template <int kFirst, class Vector, int... kLane>
-INC_INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
-#endif
-}
-
-template <class Vector>
-INC_INLINE void transpose(Vector* square) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  // As many perfect shuffles as the side has bits.
-  INC_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Vector next[kLanes];
-    INC_UNROLL for (int row = 0; row < kLanes / 2; ++row) {
-      next[2 * row] = interleave<0>(square[row], square[row + kLanes / 2], lanes);
-      next[2 * row + 1] = interleave<kLanes / 2>(square[row], square[row + kLanes / 2], lanes);
-    }
-    INC_UNROLL for (int row = 0; row < kLanes; ++row) square[row] = next[row];
-  }
-}
-
 constexpr int kKeyPage = kRegisters == 32 ? 4 * kLanes : 2 * kLanes;
 
 // A page holds up to kKeyPage tokens of `padded`. The scale goes into the keys, and makes scores powers of two.

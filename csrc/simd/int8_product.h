@@ -38,6 +38,7 @@ Range find_range(const float* values, const float* multipliers, int64_t count) {
   return {least_of((Floats)lows), greatest_of((Floats)highs) + poison};
 }
 
+template <void (*kStore)(const Ints* span, uint8_t* to)>
 RowFacts round_row(const float* values, const float* multipliers, int64_t count, Grid grid, uint8_t* codes,
                    int64_t step) {
   const Floats inverse = splat(inverse_of(grid.scale)), low = splat(-128 - grid.zero), high = splat(127 - grid.zero);
@@ -56,7 +57,7 @@ RowFacts round_row(const float* values, const float* multipliers, int64_t count,
       }
       sums += rounded[part];
     }
-    WholeDot::store_codes(rounded, codes + index * step);
+    kStore(rounded, codes + index * step);
   });
   INC_UNROLL for (int part = 1; part < kPanelVectors; ++part) poisons[0] += poisons[part];
   return {{grid.scale + sum_of(poisons[0]), grid.zero}, fold(sums, [](auto a, auto b) { return a + b; })};
@@ -87,7 +88,8 @@ __attribute__((noinline)) void int8_tile(const Panel& panel, const PanelFacts& f
         const uint8_t* line = lines + word / WholeDot::kCodeBytes * stream;
         Ints columns[kVectors];
         INC_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-          columns[vector] = WholeDot::weights(line + vector * kVectorBytes, word % WholeDot::kCodeBytes);
+          columns[vector] =
+              WholeDot::of_unsigned(load<Ints>(line + vector * kVectorBytes), word % WholeDot::kCodeBytes);
         }
         INC_UNROLL for (int row = 0; row < kRows; ++row) {
           const Ints x = broadcast(codes + row * kSpanBytes + 4 * word);

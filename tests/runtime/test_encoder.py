@@ -215,3 +215,20 @@ def test_bfloat16_models_run_natively(both):
     model = encoder(config=INCWeightQuantizationConfig(compute_dtype="bf16"))
     native, general, calls = both(model, **padded(20))
     assert calls and native.dtype == torch.bfloat16 and relative_error(native, general) < 0.02
+
+
+@pytest.mark.parametrize("isa", VECTOR_ISAS)
+def test_sparse_and_dense_layers_run_natively_side_by_side(isa, both):
+    def prune(model):
+        for name, module in model.encoder.named_modules():
+            if isinstance(module, nn.Linear) and "key" not in name and "1.intermediate" not in name:
+                module.weight *= (torch.rand(module.out_features // 4, module.in_features) < 0.2).repeat_interleave(
+                    4, 0
+                )
+
+    with using_isa(isa):
+        model = encoder(config=PostTrainingQuantConfig(), change=prune)
+        assert type(model.encoder.layer[0].output.dense.weight.matrices[0]).__name__ == "SparseMatrix"
+        for lengths in [5], [90, 90], [100] * 3:
+            native, general, calls = both(model, **padded(*lengths))
+            assert calls and relative_error(native, general) < 3e-3

@@ -174,7 +174,7 @@ def read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: torc
         if not kind.smoothed and f"{prefix}.input_multipliers" in files:
             raise ValueError("it has multipliers for its inputs, but config.json gives it none")
         weight = from_tensors(read, kind.scheme, outputs, inputs, static, kind.smoothed)
-        matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table))
+        matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table, convolves=bool(kind.window)))
     return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked, kind.window)
 
 

@@ -82,7 +82,7 @@ class Site:
     def pack(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
         if rounding and self.outlying_inputs is not None:
             rounding = Rounding.TWICE
-        return pack(weight, rounding=rounding, is_table=self.is_table)
+        return pack(weight, rounding=rounding, is_table=self.is_table, convolves=bool(self.window))
 
     def hold(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
         install(MatrixTensor(matrices, dtype, self.transposed, self.stacked, self.window), self.holders)

@@ -27,7 +27,7 @@ class Int8Matrix(NativeMatrix):
         self.multipliers = None if scales.multipliers is None else scales.multipliers.detach().contiguous()
         self.nbytes += self.totals.nbytes + (0 if self.multipliers is None else self.multipliers.nbytes)
         self.operands = (self.data, self.layout, self.totals, self.multipliers, scales.scale or 0.0, scales.zero_point)
-        self._projection = _projection(self.struct, *self.operands[2:])
+        self._projection = make_projection(self.struct, *self.operands[2:])
 
     def projection(self) -> library.Projection:
         return library.Projection.from_buffer_copy(self._projection)
@@ -35,7 +35,7 @@ class Int8Matrix(NativeMatrix):
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if needs_gradient(x, bias) or is_traced(x):
             return project_op(x, bias, *self.operands)
-        return _project(x, bias, self.projection())
+        return project(x, bias, self.projection())
 
     def convolve(self, x: torch.Tensor, bias: torch.Tensor | None, window: Window) -> torch.Tensor:
         if x.shape[1] % library.SPAN or self.multipliers is not None or needs_gradient(x, bias):
@@ -48,16 +48,17 @@ class Int8Matrix(NativeMatrix):
         return super().rows(ids) if self.multipliers is None else super().rows(ids) * self.multipliers
 
 
-def _projection(
+def make_projection(
     weight: library.Weight, totals: torch.Tensor, multipliers: torch.Tensor | None, scale: float, zero_point: int
 ) -> library.Projection:
+    """A `scale` of zero stands for TOKEN rounding."""
     rounding = Rounding.STATIC if scale else Rounding.TOKEN
     return library.Projection(
         library.Linear(weight), rounding, address(totals), address(multipliers), scale, zero_point
     )
 
 
-def _project(x: torch.Tensor, bias: torch.Tensor | None, projection: library.Projection) -> torch.Tensor:
+def project(x: torch.Tensor, bias: torch.Tensor | None, projection: library.Projection) -> torch.Tensor:
     weight = projection.linear.weight
     bias = check_operands(x, bias, weight)
     projection.linear.bias.data = address(bias)
@@ -99,7 +100,7 @@ def _checked_projection(
     fit = all(v.shape == (size,) and v.dtype == torch.float32 and v.is_cpu and v.is_contiguous() for v, size in vectors)
     if not fit or weight.bits != 8 or weight.group != weight.inputs + -weight.inputs % library.SPAN:
         raise ValueError(f"These are not the parts of an int8 layer of layout {layout}.")
-    return _projection(weight, totals, multipliers, *grid)
+    return make_projection(weight, totals, multipliers, *grid)
 
 
 OPERANDS = (
@@ -109,7 +110,7 @@ OPERANDS = (
 
 @torch.library.custom_op("optimum_inc::project", mutates_args=(), schema=f"({OPERANDS}) -> Tensor")
 def project_op(x: torch.Tensor, bias: torch.Tensor | None, *operands: Any) -> torch.Tensor:
-    return _project(x, bias, _checked_projection(*operands))
+    return project(x, bias, _checked_projection(*operands))
 
 
 @torch.library.custom_op("optimum_inc::convolve", mutates_args=(), schema=f"({OPERANDS}, int[] window) -> Tensor")

@@ -39,7 +39,11 @@ class Linear(ctypes.Structure):
 
 class Projection(ctypes.Structure):
     _fields_ = fields(
-        (Linear, "linear"), (c_int64, "rounding"), (c_void_p, "totals multipliers"), (c_float, "scale zero")
+        (Linear, "linear"),
+        (c_int64, "rounding"),
+        (c_void_p, "totals multipliers"),
+        (c_float, "scale zero"),
+        (c_void_p * 3, "sparse"),
     )
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..kernels.library import TYPE_CODES, Linear, Projection, Vector
 from ..kernels.native import NativeMatrix
+from ..kernels.sparse import SparseMatrix
 from ..nn.layers import QuantizedConv1D, QuantizedLinear
 from ..weight import Rounding
 from .structs import LANES, Norm
@@ -16,6 +17,7 @@ from .trace import Unsupported
 
 # In the order of `Activation` in csrc/kernels.h.
 ACTIVATIONS = (F.silu, partial(F.gelu, approximate="tanh"), F.gelu, F.relu, lambda x: x * (1.702 * x).sigmoid())
+OnKernels = NativeMatrix | SparseMatrix
 
 
 def require(condition: Any, reason: str) -> None:
@@ -32,14 +34,14 @@ def is_projection(module: nn.Module) -> bool:
 
 
 def is_packed(module: Any) -> bool:
-    return type(module) in (QuantizedLinear, QuantizedConv1D) and isinstance(module.weight.matrices[0], NativeMatrix)
+    return type(module) in (QuantizedLinear, QuantizedConv1D) and isinstance(module.weight.matrices[0], OnKernels)
 
 
 class Parts:
     """Makes the structures, and keeps alive what they point to."""
 
     def __init__(self) -> None:
-        self.matrices: list[NativeMatrix] = []
+        self.matrices: list[OnKernels] = []
         self.parameters: list[torch.Tensor] = []
         self._storages: list[torch.Tensor] = []
 
@@ -55,7 +57,7 @@ class Parts:
         return Vector(parameter.data_ptr(), TYPE_CODES[parameter.dtype])
 
     def matrix(self, matrix: Any, bias: torch.Tensor | None = None) -> Linear:
-        require(isinstance(matrix, NativeMatrix), "some of its layers are not on our kernels")
+        require(isinstance(matrix, OnKernels), "some of its layers are not on our kernels")
         self.matrices.append(matrix)
         return Linear(matrix.struct, self.vector(bias, matrix.outputs))
 

@@ -57,7 +57,7 @@ def describe_block(block: Any, parts: Parts) -> tuple[EncoderLayer, bool]:
     layer.out, layer.up, layer.down = (projections[step.module] for step in (out, up, down))
     layer.norms_first = NORMS_FIRST[pattern]
     matrices = [step.module.weight.matrices[0] for step in heads]
-    ways = [(matrix.rounding, matrix.struct.group, matrix.input_scales) for matrix in matrices]
+    ways = [(type(matrix), matrix.rounding, matrix.struct.group, matrix.input_scales) for matrix in matrices]
     layer.rounds_alike = all(way == ways[0] for way in ways)
 
     attention = block.get_submodule(heads[0].name.rpartition(".")[0])
