@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from optimum.intel.neural_compressor.conversion import convert
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
-from optimum.intel.neural_compressor.weight import Scheme
+from optimum.intel.neural_compressor.weight import Rounding, Scheme
 from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer
 
 QUICK = ("--num-samples", 2, "--seq-len", 16)
@@ -73,9 +73,11 @@ def test_a_column_of_a_table_calibrates(inc, float_folder):
 
 @pytest.mark.parametrize("flags", [(), ("--task", "text-classification"), ("--bits", 4)], ids=str)
 def test_an_encoder_keeps_its_head(flags, inc, encoder):
-    assert "BertForSequenceClassification.from_pretrained" in inc("quantize", "-m", encoder, "-o", "out", *flags).out
+    result = inc("quantize", "-m", encoder, "-o", "out", *flags)
+    assert "INCModelForSequenceClassification.from_pretrained('out')" in result.out
     ours, theirs = map(AutoModelForSequenceClassification.from_pretrained, ("out", encoder))
-    assert isinstance(ours.classifier.weight, MatrixTensor)
+    rounding = ours.bert.pooler.dense.weight.matrices[0].rounding
+    assert rounding == (Rounding.ONCE if "--bits" in flags else Rounding.TOKEN)
     assert relative_error(logits_of(ours), logits_of(theirs)) < 0.2
 
 

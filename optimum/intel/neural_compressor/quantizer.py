@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from .conversion.int8.batches import Batches
 from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
 from .conversion.team import current_team
+from .task_names import check_task
+from .text.sampling import as_dataset, hub_dataset, is_local, local_rows
 
 DEFAULT_SEED = 42
 DEFAULT_BATCH_SIZE = 8
@@ -54,6 +57,7 @@ class INCQuantizer(OptimumQuantizer):
         for name, function in {"eval_fn": eval_fn, "calibration_fn": calibration_fn}.items():
             if not (function is None or callable(function)):
                 raise TypeError(f"{name} must be a function of the model, not {type(function).__name__}.")
+        check_task(task, model)
         self.eval_fn, self.calibration_fn = eval_fn, calibration_fn
         self._original_model, self.task, self.seed = model, task, seed
         self._quantized_model: Any = None
@@ -86,6 +90,31 @@ class INCQuantizer(OptimumQuantizer):
         if not remove_unused_columns:
             raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
         self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
+
+    def get_calibration_dataset(
+        self,
+        dataset_name: str | os.PathLike[str],
+        num_samples: int | None = 100,
+        dataset_config_name: str | None = None,
+        dataset_split: str = "train",
+        preprocess_function: Callable[..., Any] | None = None,
+        preprocess_batch: bool = True,
+        use_auth_token: bool | str | None = None,
+        token: bool | str | None = None,
+    ) -> Any:
+        """A `Dataset` of rows drawn from a name on the Hub, a local file, or a folder of images or sound."""
+        if use_auth_token is not None and token is not None:
+            raise ValueError("Give token or use_auth_token, not both.")
+        token = use_auth_token if token is None else token
+        count = None if num_samples is None else read_count("num_samples", num_samples)
+        if is_local(dataset_name):
+            split = None if dataset_split == "train" else dataset_split
+            _refuse("with a local file", dataset_config_name=dataset_config_name, dataset_split=split)
+            dataset = as_dataset(local_rows(dataset_name, count, self.seed))
+        else:
+            options = {"split": dataset_split, "token": token}
+            dataset = hub_dataset(os.fspath(dataset_name), dataset_config_name, count, self.seed, **options)
+        return dataset.map(preprocess_function, batched=preprocess_batch) if preprocess_function else dataset
 
     def _calibration(self, config: Any, dataset: Any, batch_size: int, collate: Any, remove_unused: bool) -> Any:
         """A function that runs the data through a model, or None."""

@@ -30,7 +30,7 @@ def quantize(tmp_path):
 
 @pytest.fixture
 def with_outliers(bert):
-    """The same function, but the second MLP's first layer is given an input a thousand times the others."""
+    """The same function, but one input of the last attention's output layer is a thousand times the others."""
     layer = bert.bert.encoder.layer[1]
     with torch.no_grad():
         layer.attention.self.value.weight[5] *= 1000

@@ -9,13 +9,15 @@ from typing import Any
 
 from ..checkpoint.folder import check_output
 from ..checkpoint.sizes import expected_bytes
+from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.errors import check_device, check_float_config
 from ..conversion.journal import resumable, scratch_folder
 from ..conversion.stored import compute_from_files
 from ..conversion.team import current_team
 from ..evaluation.divergence import measure_divergence
-from ..modeling import count_parameters, load_model, load_on_disk, read_config, saved_class
+from ..loading import count_parameters, load_model, load_on_disk, read_config, saved_class
+from ..task_names import classes_for, loader_of
 from ..text.tokenizer import find_tokenizer
 from ..text.windows import token_windows
 from ..text.written import SCORING_SEED, write_windows
@@ -41,8 +43,10 @@ def run(args: Namespace) -> None:
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
 
     team = current_team()
+    # In a causal model, 8-bit weights are dynamic int8 already, and can be made without holding the whole model.
+    wanted = PostTrainingQuantConfig(approach="dynamic") if _is_plain(args) and not writes_text else config
     with resumable(config, args.output, team):
-        model = load_model(args.model, model_class, quantization_config=config)
+        model = load_model(args.model, model_class, quantization_config=wanted)
         model.save_pretrained(args.output, is_main_process=team.rank == 0)
     if team.rank:
         return
@@ -55,8 +59,16 @@ def run(args: Namespace) -> None:
         print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)} --prompt "Why is the sky blue?"')
     else:
         print("Error against float is measured for causal language models only.")
-        call = f"{type(model).__name__}.from_pretrained({args.output!r})"
-        print(f"Load it: import optimum.intel.neural_compressor, then {call}")
+        name, imports = type(model).__name__, "import optimum.intel.neural_compressor, then"
+        if loader := loader_of(model):
+            name, imports = loader.__name__, f"from optimum.intel import {loader.__name__};"
+        print(f"Load it: {imports} {name}.from_pretrained({args.output!r})")
+
+
+def _is_plain(args: Namespace) -> bool:
+    """No flag asks for anything of the weights."""
+    chosen = (args.method, args.bits, args.max_size, args.group_size, args.embedding_bits)
+    return all(value is None for value in chosen) and not (args.override or args.layer_wise)
 
 
 def _config(args: Namespace, can_calibrate: bool) -> INCWeightQuantizationConfig:
@@ -93,13 +105,9 @@ def _override(text: str) -> tuple[str, dict[str, int]]:
 def _model_class(task: str, config: Any) -> Any:
     if task == "auto":
         return saved_class(config)
-    from optimum.exporters.tasks import TasksManager
-
-    try:
-        auto_class = TasksManager.get_model_class_for_task(task)
-        return auto_class._model_mapping[type(config)]
-    except (KeyError, AttributeError) as error:
-        raise ValueError(f"--task {task} is unknown, or not one that a {config.model_type} model has.") from error
+    if not (classes := classes_for(task, config)):
+        raise ValueError(f"--task {task} is unknown, or not one that a {config.model_type} model has.")
+    return next((each for each in classes if each.__name__ in (config.architectures or ())), classes[0])
 
 
 def _error_against_float(model: Any, name: str, tokenizer: Any, output: str) -> str:

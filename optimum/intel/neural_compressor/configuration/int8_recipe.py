@@ -6,7 +6,7 @@ from typing import Any
 from .criteria import AccuracyCriterion, TuningCriterion
 from .op_rules import OpRule
 
-DEFAULT_ALPHAS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
+DEFAULT_ALPHAS = (0.5, 0.65, 0.8, 0.9)
 
 
 @dataclass(frozen=True)

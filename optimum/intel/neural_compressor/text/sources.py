@@ -16,6 +16,10 @@ from .rows import is_one_row
 _HUB_NAME = re.compile(r"(?!.*\.[A-Za-z]{2,}\d?$)\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name))
+
+
 def describe(dataset: Any) -> str:
     if isinstance(dataset, str | os.PathLike):
         name = str(os.fspath(dataset))
@@ -28,7 +32,7 @@ def read(dataset: Any, column: str | None) -> Generator[Any, None, None]:
         path = os.path.expanduser(dataset)
         if os.path.exists(path):
             yield from read_file(Path(path), column)
-        elif isinstance(dataset, str) and _HUB_NAME.fullmatch(dataset):
+        elif isinstance(dataset, str) and is_hub_name(dataset):
             yield from _stream_from_hub(dataset)
         else:
             raise FileNotFoundError("no such file. Pass a file's path, a Hub name, or the texts themselves in a list.")

@@ -1,16 +1,17 @@
 """From a calibration dataset to calls of a model."""
 
 import inspect
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ...text.sources import describe
 from ...text.tokenizer import context_length
+from .raw import Preparer, named_rows
 
 # Of a source that has no length, unless calibration_sampling_size says otherwise.
 USUAL_SAMPLES = 100
@@ -36,6 +37,15 @@ class Batches:
         self.model, self.collate, self.remove_unused_columns = model, collate, remove_unused_columns
         self.is_batched = isinstance(dataset, DataLoader)
         self.batch_size = 1 if self.is_batched else batch_size
+        self.prepare = Preparer(model)
+        if isinstance(dataset, str | os.PathLike):
+            dataset = named_rows(dataset, limit or USUAL_SAMPLES, seed, model)
+        elif isinstance(dataset, Mapping):
+            dataset = _rows_of(dataset)
+        elif not (isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")):
+            raise TypeError(f"calibration_dataset must be a Dataset, a list of rows or a path, not {dataset!r:.40}.")
+        elif hasattr(dataset, "iterrows"):  # Indexing a DataFrame gives its columns.
+            dataset = dataset.to_dict("records")
         if isinstance(dataset, DataLoader):
             if collate:
                 raise ValueError("data_collator would have no effect: a DataLoader has made its batches already.")
@@ -46,7 +56,7 @@ class Batches:
         order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed)).tolist()
         self.order = order if self.is_batched else order[:limit]
         if not self.order:
-            raise ValueError(f"calibration_dataset is empty: {describe(dataset)} has no rows.")
+            raise ValueError("calibration_dataset is empty.")
         next(iter(self))
         self.samples = 0
 
@@ -73,6 +83,9 @@ class Batches:
             yield from map(self._checked, batches)
 
     def _columns(self, row: Any) -> Any:
+        # A collator, or the model itself, may want the very rows that the user made.
+        if self.remove_unused_columns and not self.is_batched and (isinstance(row, Mapping) or not self.collate):
+            row = self.prepare(row)
         if not isinstance(row, Mapping):
             if self.collate:
                 return row
@@ -122,10 +135,21 @@ class Batches:
         )
 
 
+def _rows_of(table: Mapping[str, Any]) -> Any:
+    """Of a dataset's splits, or of the columns that a tokenizer gives."""
+    if table and all(hasattr(split, "column_names") for split in table.values()):
+        if "train" not in table and len(table) > 1:
+            raise ValueError(f"calibration_dataset has no train split: give one of {', '.join(table)}.")
+        return table.get("train", next(iter(table.values())))
+    if len({len(cells) for cells in table.values()}) > 1:
+        raise ValueError(f"The columns {', '.join(table)} of calibration_dataset differ in length.")
+    return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
+
+
 def _check_ids(ids: torch.Tensor, model: Any) -> None:
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
-    if ids.is_floating_point() or not ids.numel():
-        raise ValueError("calibration_dataset has a row whose input_ids are empty, or are not whole numbers.")
+    if ids.is_floating_point() or not ids.numel() or ids.dim() < 2:
+        raise ValueError("calibration_dataset has a row whose input_ids are no list of whole numbers.")
     if vocabulary and not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
         extreme = int(ids.min() if ids.min() < 0 else ids.max())
         raise ValueError(f"calibration_dataset has the token id {extreme}, but the model has {vocabulary} tokens.")
