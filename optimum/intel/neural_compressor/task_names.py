@@ -4,7 +4,7 @@ from typing import Any
 
 from . import modeling
 
-LOADERS = [modeling.INCModel, *modeling.INCModel.__subclasses__()]
+LOADERS: list[Any] = [modeling.INCModel, *modeling.INCModel.__subclasses__()]
 
 
 def classes_for(task: str, config: Any) -> list[Any]:

@@ -29,11 +29,13 @@ def quantize(tmp_path):
 
 
 @pytest.fixture
-def with_outliers(bert):
-    """The same function, but one input of the last attention's output layer is a thousand times the others."""
-    layer = bert.bert.encoder.layer[1]
+def with_outliers():
+    """One input of the last MLP's second layer is 300 times the others, which its weights make up for."""
+    model = tiny_model("bert", AutoModelForSequenceClassification, hidden_act="relu", intermediate_size=320)
+    layer = model.bert.encoder.layer[1]
     with torch.no_grad():
-        layer.attention.self.value.weight[5] *= 1000
-        layer.attention.self.value.bias[5] *= 1000
-        layer.attention.output.dense.weight[:, 5] /= 1000
-    return bert
+        layer.intermediate.dense.bias[5] = 3
+        layer.intermediate.dense.weight[5] *= 300
+        layer.intermediate.dense.bias[5] *= 300
+        layer.output.dense.weight[:, 5] /= 300
+    return model

@@ -91,7 +91,9 @@ def test_a_folder_of_images_calibrates_and_the_processor_is_saved(quantize, tmp_
     quantized = quantize(model, INCQuantizer(model).get_calibration_dataset(folder.parent))
     assert quantized.inc_config.quantization["is_static"]
     assert input_scales(quantize(model, folder)).keys() == input_scales(quantized).keys()
-    loaded, x = INCModelForImageClassification.from_pretrained(tmp_path / "out"), noise(2, 3, 32, 32) / 4
+    loaded = INCModelForImageClassification.from_pretrained(tmp_path / "out")
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out")
+    x = processor([read_media(path)["image"] for path in folder.iterdir()], return_tensors="pt").pixel_values
     assert 0 < relative_error(loaded(x).logits, model(x).logits) < 0.1
     assert (tmp_path / "out" / "preprocessor_config.json").read_text() == settings
 
@@ -110,7 +112,8 @@ def test_a_folder_of_sound_calibrates_encoder_and_decoder(quantize, tmp_path):
     inputs = extractor(
         samples_at(read_media(folder / "a.wav")["audio"], 16000), sampling_rate=16000, return_tensors="pt"
     )
-    logits = [each(**inputs, decoder_input_ids=token_ids(1, 4)).logits for each in (loaded, model)]
+    start = torch.tensor([[model.config.decoder_start_token_id]])
+    logits = [each(**inputs, decoder_input_ids=start).logits for each in (loaded, model)]
     assert 0 < relative_error(*logits) < 0.1
 
 

@@ -17,7 +17,7 @@ from optimum.intel.neural_compressor.weight import Rounding
 from tests.conversion.int8.kinds import matrix, noise
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
-FIRST, OUTLYING = "bert.encoder.layer.0", "bert.encoder.layer.1.attention.output.dense"
+FIRST, OUTLYING = "bert.encoder.layer.0", "bert.encoder.layer.1.output.dense"
 PLAIN = {"smooth_quant": False}
 FLOAT = {"weight": {"dtype": ["fp32"]}, "activation": {"dtype": ["fp32"]}}
 
@@ -68,7 +68,7 @@ def test_auto_is_static_only_with_data(bert, rows, quantize):
 def test_outliers_move_a_layer_to_finer_rounding(with_outliers, quantize):
     model = quantize(with_outliers, approach="dynamic")
     assert matrix(model, OUTLYING).rounding == Rounding.ONCE
-    assert matrix(model, f"{FIRST}.attention.output.dense").rounding == Rounding.TOKEN
+    assert matrix(model, f"{FIRST}.output.dense").rounding == Rounding.TOKEN
     assert "outliers" in str(model.quantization_report)
 
 
@@ -77,7 +77,7 @@ def test_smoothing_keeps_a_layer_with_outliers_static(alpha, with_outliers, rows
     assert matrix(quantize(with_outliers, rows, recipes=PLAIN), OUTLYING).rounding != Rounding.STATIC
     model = quantize(with_outliers, rows, recipes={"smooth_quant": True, "smooth_quant_args": {"alpha": alpha}})
     layer = matrix(model, OUTLYING)
-    assert layer.rounding == Rounding.STATIC and layer.input_scales.multipliers[5] < 0.01
+    assert layer.rounding == Rounding.STATIC and layer.input_scales.multipliers[5] < 0.1
     assert relative_error(logits_of(model), logits_of(with_outliers)) < 0.05
 
 
@@ -136,7 +136,7 @@ def test_any_module_is_quantized_and_what_calibration_misses_is_dynamic():
 
 
 def test_a_decoder_without_targets_is_calibrated_on_what_it_writes(rows, quantize):
-    model = quantize(tiny_model("t5", AutoModelForSeq2SeqLM), rows[:2])
+    model = quantize(tiny_model("t5", AutoModelForSeq2SeqLM, decoder_start_token_id=0), rows[:2])
     assert matrix(model, "decoder.block.1.layer.1.EncDecAttention.o").rounding == Rounding.STATIC
 
 

@@ -56,7 +56,8 @@ def real_rows(model, name, run):
 
 
 def test_ignored_labels_are_padding():
-    model, labels = tiny_model("t5", AutoModelForSeq2SeqLM), torch.tensor([[5, 6, 7], [5, -100, -100]])
+    model = tiny_model("t5", AutoModelForSeq2SeqLM, decoder_start_token_id=0)
+    labels = torch.tensor([[5, 6, 7], [5, -100, -100]])
     layer = "decoder.block.0.layer.0.SelfAttention.q"
     assert real_rows(model, layer, lambda model: model(input_ids=IDS, labels=labels)) == [4]
 

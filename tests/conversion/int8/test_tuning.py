@@ -9,7 +9,7 @@ from optimum.intel.neural_compressor.weight import Rounding
 from tests.conversion.int8.kinds import matrix
 from tests.tiny import logits_of, relative_error
 
-OUTLYING = "bert.encoder.layer.1.attention.output.dense"
+OUTLYING = "bert.encoder.layer.1.output.dense"
 PLAIN = {"smooth_quant": False}
 
 
@@ -70,5 +70,5 @@ def test_if_no_trial_passes_nothing_is_saved(criterion, trials, bert, quantize, 
 
 
 def test_an_eval_fn_must_give_a_number(bert, quantize):
-    with pytest.raises(TypeError, match="one number, not {'accuracy'"):
+    with pytest.raises(TypeError, match="must return one number"):
         quantize(bert, eval_fn=lambda model: {"accuracy": 1}, approach="dynamic")

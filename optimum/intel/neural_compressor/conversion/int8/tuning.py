@@ -6,22 +6,36 @@ The steps that raise a group's precision are put in one order, the most useful f
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...configuration.int8_recipe import Int8Recipe
-from ...runtime.attach import attached
+from ...runtime.attach import attach
 from ...weight import Rounding
-from .choice import is_causal
+from ..state import Snapshot
 from .group import Group, Level
 from .harm import Call, order_of_raising, recording, sensitivities
 
 ROW = "{:>5}  {:>6}  {:>7}  {:>9}  {:>5}  {:>10}  {:>7}  {}"
 COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)
+
+
+@contextmanager
+def _native(model: nn.Module) -> Iterator[None]:
+    """A trial runs as the finished model will, so that its score and time are that model's."""
+    plain, state = [module for module in model.modules() if "forward" not in vars(module)], Snapshot(model)
+    try:
+        attach(model)
+        yield
+    finally:
+        state.restore()
+        for module in plain:
+            vars(module).pop("forward", None)
 
 
 class Tuner:
@@ -124,7 +138,7 @@ class Tuner:
             group.install(level, self.dtype)
         start = time.monotonic()
         is_float = all(level is None for level in levels.values())
-        with attached(self.model) if is_causal(self.model) and not is_float else nullcontext():
+        with _native(self.model) if isinstance(self.model, PreTrainedModel) and not is_float else nullcontext():
             score = self.evaluate(self.model)
         self.model.eval()
         try:
