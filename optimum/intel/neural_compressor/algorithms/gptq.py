@@ -1,6 +1,7 @@
 """GPTQ (Frantar, Ashkboos, Hoefler and Alistarh, 2022).
 
-Inputs are rounded one at a time, and the weights of those still to come move to cancel the error.
+Inputs are rounded one at a time, and the weights of those still to come move to cancel the error. Zeros stay
+zeros, so a pruned model stays pruned.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from ..weight import QuantizedWeight, Scheme, is_finite
 from .grid import Grid, find_grid
 from .joining import join
-from .refine import refine
+from .refine import holding_zeros, refine
 from .sweep import round_in_turn
 
 DAMPING_TRIES = 8
@@ -82,7 +83,7 @@ class Solver:
                 targets(first, last),
                 columns[span],
                 -feedback[span, span].T,
-                scales[groups],
+                holding_zeros(scales[groups], columns[span]),
                 zeros[groups],
                 scheme.max_code,
             )

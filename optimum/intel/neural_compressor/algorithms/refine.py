@@ -11,6 +11,12 @@ from .sweep import round_in_turn
 BLOCK = 32
 # Fitting scales solves one system of this size for each output.
 MOST_GROUPS = 256
+HUGE_STEP = 1e20
+
+
+def holding_zeros(scales: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The scales for `round_in_turn`. Where a weight is zero, the step is so large that any value rounds to zero."""
+    return scales.masked_fill(weights == 0, HUGE_STEP)
 
 
 def refine(quantized: QuantizedWeight, weight: torch.Tensor, hessian: torch.Tensor) -> QuantizedWeight:
@@ -58,7 +64,12 @@ def _revisit_codes(
         coupling = hessian[block] / -hessian.diagonal()[block, None]
         targets = torch.addmm(values[block], coupling, errors)
         columns[block], moves = round_in_turn(
-            targets, values[block], coupling[:, block], scales[groups], zeros[groups], max_code
+            targets,
+            values[block],
+            coupling[:, block],
+            holding_zeros(scales[groups], weight.T[block]),
+            zeros[groups],
+            max_code,
         )
         errors[block] += moves
     return columns.T.unflatten(1, (-1, size))

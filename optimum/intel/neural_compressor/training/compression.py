@@ -22,14 +22,23 @@ class Compression(TrainerCallback):
     """The trainer's callback, which hands each event to each technique."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.techniques: list[Technique] = []
+        self.configs: dict[str, Any] = {}  # What each was made from.
         self.skeleton: Any = None
 
-    def add(self, technique: Technique, model: Any, run: Run) -> None:
-        if not self.techniques:
+    def add(self, technique: Technique, config: Any, model: Any, run: Run) -> None:
+        """It takes the place of an earlier one of its kind."""
+        if technique.name == "quantization" and self.find(technique.name):
+            raise ValueError("The model is being trained with another quantization_config: make a new trainer.")
+        if self.skeleton is None:
             self.skeleton = _copy_with(model, {name: p.to("meta") for name, p in model.named_parameters()})
         technique.prepare(model, run)
-        self.techniques = sorted([*self.techniques, technique], key=lambda each: ORDER.index(each.name))
+        self.configs[technique.name] = config
+        others = [each for each in self.techniques if each.name != technique.name]
+        self.techniques = sorted([*others, technique], key=lambda each: ORDER.index(each.name))
 
     def find(self, name: str) -> Any:
         return next((technique for technique in self.techniques if technique.name == name), None)

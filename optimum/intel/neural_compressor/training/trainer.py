@@ -18,6 +18,7 @@ from .pruning.technique import percent_of_zeros
 from .ranks import whole
 from .saving import save_final
 from .technique import IGNORED_LABEL, Batch, Inputs, Run, Technique
+from .verbs import Verbs
 
 # The module and class of each. They are imported when used.
 TECHNIQUES = {
@@ -27,7 +28,7 @@ TECHNIQUES = {
 }
 
 
-class INCTrainer(CheckpointingTrainer):
+class INCTrainer(Verbs, CheckpointingTrainer):
     """The configs take effect at `train()`. `save_model` writes the compressed model; checkpoints stay float."""
 
     def __init__(
@@ -76,7 +77,7 @@ class INCTrainer(CheckpointingTrainer):
         )
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._is_resumed = bool(resume_from_checkpoint)
+        self._is_resumed, self._quantized_after = bool(resume_from_checkpoint), None
         if self.model_init is None:
             self._prepare(self.model)
         return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -85,7 +86,7 @@ class INCTrainer(CheckpointingTrainer):
         model = super().call_model_init(trial)
         self._uses_cache = getattr(getattr(model, "config", None), "use_cache", None)
         if getattr(self, "is_in_train", False):
-            self.compression.techniques = []
+            self.compression.reset()
             self._prepare(model.to(self.args.device) if self.place_model_on_device else model)
         return model
 
@@ -134,6 +135,8 @@ class INCTrainer(CheckpointingTrainer):
 
     def final_model(self) -> Any:
         """What `save_model` writes: a new model on the CPU, cut and quantized. Every rank must call it."""
+        if self._quantized_after is not None:
+            return self._quantized_after
         if waiting := [f"{technique.name}_config" for technique in self._new_techniques()]:
             raise ValueError(f"{' and '.join(waiting)} has not taken effect yet: call train() first.")
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -144,7 +147,7 @@ class INCTrainer(CheckpointingTrainer):
         return final
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        configs = [getattr(self, f"{name}_config") for name in ORDER]
+        configs = [self._quantized_after, *(getattr(self, f"{name}_config") for name in ORDER)]
         if self._staging is not None or all(config is None for config in configs):
             return super().save_model(output_dir, _internal_call)
         final = self.final_model()
@@ -159,7 +162,8 @@ class INCTrainer(CheckpointingTrainer):
         return [
             getattr(importlib.import_module(f"{__package__}.{module}"), class_name)(config)
             for name, (module, class_name) in TECHNIQUES.items()
-            if (config := getattr(self, f"{name}_config")) is not None and not self.compression.find(name)
+            if (config := getattr(self, f"{name}_config")) is not None
+            and config is not self.compression.configs.get(name)
         ]
 
     def _prepare(self, model: Any) -> None:
@@ -174,12 +178,17 @@ class INCTrainer(CheckpointingTrainer):
                 "weights: use DDP or FSDP version 2."
             )
         before = set(model.parameters())
-        if (first := next(self._batches(model), None)) is None:
+        if (
+            first := next(self._batches(model, self.train_dataset, self.args.per_device_train_batch_size), None)
+        ) is None:
             raise ValueError("The train_dataset is empty.")
         columns = {name: first[name] for name in self._columns() if name in first}
 
         def batches() -> Iterator[Inputs]:
-            return ({k: v for k, v in inputs.items() if k not in columns} for inputs in self._batches(model))
+            return (
+                {k: v for k, v in inputs.items() if k not in columns}
+                for inputs in self._batches(model, self.train_dataset, self.args.per_device_train_batch_size)
+            )
 
         run = Run(
             self.args,
@@ -191,7 +200,7 @@ class INCTrainer(CheckpointingTrainer):
             self.compute_distillation_loss,
         )
         for technique in techniques:
-            self.compression.add(technique, model, run)
+            self.compression.add(technique, getattr(self, f"{technique.name}_config"), model, run)
         if self.optimizer is not None and (added := [p for p in model.parameters() if p not in before]):
             if self.lr_scheduler is not None and not self._created_lr_scheduler:
                 raise ValueError(
@@ -199,11 +208,11 @@ class INCTrainer(CheckpointingTrainer):
                 )
             self.optimizer.add_param_group({"params": added, "weight_decay": 0.0})
 
-    def _batches(self, model: Any) -> Iterator[Inputs]:
+    def _batches(self, model: Any, dataset: Any, size: int) -> Iterator[Inputs]:
         loader = DataLoader(
-            self.train_dataset,
-            self.args.per_device_train_batch_size,
-            shuffle=not isinstance(self.train_dataset, IterableDataset),
+            dataset,
+            size,
+            shuffle=not isinstance(dataset, IterableDataset),
             collate_fn=self._get_collator_with_removed_columns(self.data_collator),
             generator=torch.Generator().manual_seed(self.args.seed),
         )

@@ -1,0 +1,1 @@
+"""Compression while training, on real models."""

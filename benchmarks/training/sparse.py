@@ -1,0 +1,74 @@
+"""A classifier pruned to 4x1 blocks, distilled from its dense self, and quantized to int8.
+
+It stops after --minutes, and the same command goes on from there.
+"""
+
+import json
+from typing import Any
+
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from optimum.intel.neural_compressor.configuration.distillation import (
+    DistillationConfig,
+    IntermediateLayersKnowledgeDistillationLossConfig,
+)
+from optimum.intel.neural_compressor.configuration.post_training import PostTrainingQuantConfig
+from optimum.intel.neural_compressor.configuration.pruning import WeightPruningConfig
+from optimum.intel.neural_compressor.modeling import INCModelForSequenceClassification
+from optimum.intel.neural_compressor.training.trainer import INCTrainer
+
+from .sentences import accuracy, arguments, make_parser, read_rows, train_a_piece
+
+LOGITS_WEIGHT = 0.1  # Logits are several times the size of hidden states.
+
+
+def sparse_trainer(options: Any, **shared: Any) -> Any:
+    model, teacher = (AutoModelForSequenceClassification.from_pretrained(options.teacher) for _ in range(2))
+    model.get_input_embeddings().requires_grad_(False)
+    blocks = [name for name, _ in model.named_modules() if name.split(".")[-2:-1] == ["layer"]]
+    criterion = IntermediateLayersKnowledgeDistillationLossConfig(
+        [*blocks, [("", "logits")]], loss_weights=[*[1.0] * len(blocks), LOGITS_WEIGHT]
+    )
+    pruning = WeightPruningConfig(
+        pruning_type="sparse_gpt", pattern="4x1", target_sparsity=options.sparsity, op_names=blocks, num_samples=512
+    )
+    args = arguments(
+        options.output / "checkpoints",
+        num_train_epochs=options.epochs,
+        learning_rate=options.learning_rate,
+        per_device_train_batch_size=32,
+        warmup_steps=15,
+        logging_steps=20,
+    )
+    distillation = DistillationConfig(teacher, criterion)
+    return INCTrainer(model, args, pruning_config=pruning, distillation_config=distillation, **shared)
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--sparsity", type=float, default=0.8)
+    parser.add_argument("--epochs", type=float, default=2)
+    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--minutes", type=float, default=float("inf"))
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(options.teacher)
+    shared = {"train_dataset": read_rows(options.train, tokenizer), "processing_class": tokenizer}
+
+    def score(name: str, model: Any) -> None:
+        scores = {path.name: accuracy(model, read_rows(path, tokenizer), tokenizer) for path in options.score}
+        print(json.dumps({"model": name} | scores), flush=True)
+
+    sparse = sparse_trainer(options, **shared)
+    if not train_a_piece(sparse, options.minutes):
+        return score(f"sparse, after {sparse.state.global_step} of {sparse.state.max_steps} steps", sparse.model)
+    dense = INCTrainer(sparse.distillation_config.teacher_model, arguments(options.output), **shared)
+    for name, trainer in {"dense": dense, "sparse": sparse}.items():
+        trainer.save_model(options.output / f"{name}-float")
+        trainer.quantize(PostTrainingQuantConfig(approach="dynamic"))
+        trainer.save_model(options.output / f"{name}-int8")
+        for folder in (f"{name}-float", f"{name}-int8"):
+            score(folder, INCModelForSequenceClassification.from_pretrained(options.output / folder))
+
+
+if __name__ == "__main__":
+    main()
