@@ -93,6 +93,11 @@ def test_a_head_that_the_folder_lacks_is_refused_before_weights_load(approach, s
         inc.INCModelForQuestionAnswering.from_pretrained(folder)
 
 
+def test_one_kind_of_classifier_does_not_pass_for_another(saved):
+    with pytest.raises(ValueError, match="BertForMultipleChoice, made for another task"):
+        inc.INCModelForSequenceClassification.from_pretrained(saved("ForMultipleChoice")[0], num_labels=1)
+
+
 def test_a_head_is_found_whatever_class_the_config_names(saved, tmp_path):
     folder, original = saved("ForMaskedLM")
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

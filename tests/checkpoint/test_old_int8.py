@@ -139,6 +139,8 @@ def test_file_name_finds_float_weights_and_their_summary(file_name, tmp_path):
     inc.INCConfig(pruning={"sparsity": 50.0}).save_pretrained(tmp_path)
     model = inc.INCModelForCausalLM.from_pretrained(tmp_path, file_name=file_name)
     assert torch.equal(logits_of(model), logits_of(original)) and model.inc_config.pruning == {"sparsity": 50.0}
+    inc.convert_to_quantized_model(model, inc.RtnConfig()).save_pretrained(tmp_path / "new")
+    assert torch.equal(logits_of(inc.INCModelForCausalLM.from_pretrained(tmp_path / "new")), logits_of(model))
 
 
 def test_an_old_folder_is_not_quantized_again():

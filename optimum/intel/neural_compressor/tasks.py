@@ -16,6 +16,8 @@ from .checkpoint.weight_files import WeightFile
 
 # Many published models lack these: a pooler that no head reads, and the mask that speech encoders train with.
 OPTIONAL_WEIGHTS = re.compile(r"^(encoder\.)?pooler\.|masked_spec_embed$")
+# Their heads have one name, so the weights can't tell them apart.
+CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForMultipleChoice")
 
 
 def architecture_for(model_class: Any, config: Any, trust_remote_code: bool | None = None) -> Any:
@@ -36,7 +38,12 @@ def architecture_for(model_class: Any, config: Any, trust_remote_code: bool | No
 
 def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> None:
     """Transformers would make up the weights of a head that the model was never given."""
-    if architecture.__name__ in (config.architectures or ()) or (stored := file.names()) is None:
+    names = config.architectures or ()
+    if architecture.__name__ in names:
+        return
+    if len({kind for kind in CLASSIFIERS for each in (architecture.__name__, *names[:1]) if each.endswith(kind)}) > 1:
+        raise _other_task(name, config, f"its head is not that of {architecture.__name__}")
+    if (stored := file.names()) is None:
         return
     with torch.device("meta"):
         takes_text_config = architecture.config_class is config.sub_configs.get("text_config")
@@ -47,10 +54,7 @@ def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> N
     for key, _ in model.named_parameters():
         head = key.partition(".")[0]
         if head != model.base_model_prefix and head not in present and key not in model.all_tied_weights_keys:
-            raise ValueError(
-                f"{_describe(name, config)}, made for another task: it lacks {key} of {architecture.__name__}. "
-                "Load it with the class of its own task, or train a head first."
-            )
+            raise _other_task(name, config, f"it lacks {key} of {architecture.__name__}")
 
 
 def renamer(model: Any) -> Callable[[str], str]:
@@ -69,6 +73,11 @@ def pooler_options(architecture: Any, file: WeightFile | None) -> dict[str, bool
         return {}
     stored = file.names()
     return {} if stored is None or any("pooler" in key.split(".") for key in stored) else {"add_pooling_layer": False}
+
+
+def _other_task(name: str, config: Any, cause: str) -> ValueError:
+    cure = "Load it with the class of its own task, or train a head first."
+    return ValueError(f"{_describe(name, config)}, made for another task: {cause}. {cure}")
 
 
 def _describe(name: str, config: Any) -> str:
