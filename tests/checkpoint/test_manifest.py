@@ -11,7 +11,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor import (
+    INCWeightQuantizationConfig,
+    PostTrainingQuantConfig,
+    convert_to_quantized_model,
+)
+from optimum.intel.neural_compressor.auto import quantize_in_place
 from tests.tiny import DECODERS, MIXTURES, logits_of, relative_error, tiny_model, token_ids
 
 pytest.importorskip("compressed_tensors")
@@ -33,6 +38,7 @@ UNREADABLE = {
     "fused experts": ("mixtral", False, {}),
     "packed embeddings": ("llama", True, {"embedding_bits": 4}),
 }
+STATIC = {"static": False, "smoothed": True}
 EITHER = {f"{name}-tied-{tied}": (name, tied, {}) for name in DECODERS + MIXTURES for tied in (False, True)}
 
 
@@ -46,6 +52,11 @@ def outcomes(tmp_path_factory):
         model.save_pretrained(root / name)
         with mock.patch.dict(os.environ, OPTIMUM_INC_RUNTIME="0"):
             expected[name] = logits_of(model)
+    for name, smooth in STATIC.items():
+        config = PostTrainingQuantConfig(recipes={"smooth_quant": smooth})
+        model = quantize_in_place(tiny_model("llama", tie_word_embeddings=True), config, calibrate=logits_of)
+        model.save_pretrained(root / name)
+        expected[name] = logits_of(model)
     torch.save(token_ids(), root / "ids.pt")
     subprocess.run([sys.executable, Path(__file__).with_name("stock_loader.py"), root], check=True)
     results = torch.load(root / "results.pt")
@@ -60,6 +71,11 @@ def test_a_default_folder_gives_the_same_logits(name, outcomes):
 @pytest.mark.parametrize("name", UNREADABLE)
 def test_a_folder_that_would_be_misread_says_what_to_import(name, outcomes):
     assert f"import optimum.intel.neural_compressor to load this model: it has {name}" in outcomes[name]
+
+
+def test_static_inputs_are_read_unless_they_are_smoothed(outcomes):
+    assert outcomes["static"] < 0.02  # It leaves the inputs of the head float.
+    assert "it has smoothed inputs" in outcomes["smoothed"]
 
 
 @pytest.mark.parametrize("name", EITHER)

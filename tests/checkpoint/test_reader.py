@@ -6,9 +6,10 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor import INCModelForCausalLM, PostTrainingQuantConfig
+from optimum.intel.neural_compressor.auto import quantize_in_place
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
-from tests.tiny import logits_of, relative_error, token_ids
+from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 LAYER = "model.layers.1.mlp.up_proj"
 
@@ -191,3 +192,22 @@ def test_the_body_loads_alone_or_under_a_new_head(model, folder):
         assert torch.equal(body(ids).last_hidden_state, model.model(ids).last_hidden_state)
     assert not isinstance(classifier.score.weight, MatrixTensor)
     assert logits_of(classifier).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("part", "value"),
+    [
+        *((part, None) for part in ("scale", "zero_point", "multipliers")),
+        *(("scale", torch.tensor([value])) for value in (0.0, -1.0, torch.nan, torch.inf)),
+        ("zero_point", torch.tensor([300])),
+        ("multipliers", torch.ones(63)),
+        ("multipliers", torch.full((64,), torch.nan)),
+    ],
+)
+def test_missing_or_impossible_scales_of_inputs_are_refused(part, value, tmp_path):
+    config = PostTrainingQuantConfig(recipes={"smooth_quant": True})
+    quantize_in_place(tiny_model("llama"), config, calibrate=logits_of).save_pretrained(tmp_path)
+    name = f"{LAYER}.input_{part}"
+    change_tensors(tmp_path, lambda tensors: tensors.pop(name) if value is None else tensors.update({name: value}))
+    with pytest.raises(ValueError, match=f"is damaged: {LAYER}"):
+        INCModelForCausalLM.from_pretrained(tmp_path)
