@@ -135,6 +135,21 @@ def test_any_module_is_quantized_and_what_calibration_misses_is_dynamic():
     assert 0 < relative_error(module(x), exact) < 0.05
 
 
+class Accumulating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        x += self.first(x) + 10
+        return self.second(x)
+
+
+def test_a_tensor_that_is_changed_in_place_is_observed_anew():
+    quantize_int8(module := Accumulating(), PostTrainingQuantConfig(recipes=PLAIN).recipe(), lambda m: m(noise(9, 32)))
+    assert matrix(module, "second").input_scales.scale > 1.5 * matrix(module, "first").input_scales.scale
+
+
 def test_a_decoder_without_targets_is_calibrated_on_what_it_writes(rows, quantize):
     model = quantize(tiny_model("t5", AutoModelForSeq2SeqLM, decoder_start_token_id=0), rows[:2])
     assert matrix(model, "decoder.block.1.layer.1.EncDecAttention.o").rounding == Rounding.STATIC

@@ -20,7 +20,7 @@ class AccuracyCriterion:
     def __post_init__(self) -> None:
         read_flag("higher_is_better", self.higher_is_better)
         read_choice("criterion", self.criterion, ("relative", "absolute"))
-        if type(self.tolerable_loss) not in (int, float) or not math.isfinite(self.tolerable_loss):
+        if not isinstance(self.tolerable_loss, int | float) or not math.isfinite(self.tolerable_loss):
             raise ValueError(f"tolerable_loss={self.tolerable_loss!r} must be a number.")
 
     def bound(self, baseline: float) -> float:

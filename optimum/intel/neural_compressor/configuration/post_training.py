@@ -1,6 +1,6 @@
 """`PostTrainingQuantConfig`, with the arguments that it had in Neural Compressor 2."""
 
-import copy
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from enum import Enum
@@ -157,7 +157,7 @@ class PostTrainingQuantConfig(QuantizationConfigMixin):
         values = {
             "approach": self.approach,
             "domain": self.domain,
-            "recipes": copy.deepcopy(dict(self.recipes)) or None,
+            "recipes": json.loads(json.dumps(dict(self.recipes), default=lambda array: array.tolist())) or None,
             "calibration_sampling_size": self._samples(),
             "op_type_dict": write_rules(rules, TYPES),
             "op_name_dict": write_rules(rules, NAMES),

@@ -22,12 +22,12 @@ def run(model: Any, ids: torch.Tensor) -> Any:
     return model(**text_inputs(model, ids))
 
 
-def probe(model: Any, sites: list[Site], inputs: dict[str, Any] | None = None) -> dict[str, Any] | None:
+def probe(model: Any, sites: list[Site]) -> dict[str, Any] | None:
     """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step.
 
-    Returns the inputs that it ran: those given, or else made up. None if the model takes none that we can make.
+    Returns the inputs that it ran, or None if the model takes none that we can make.
     """
-    inputs = inputs or _usable_inputs(model, sites)
+    inputs = _usable_inputs(model, sites)
     if inputs is None:
         return None
     last: tuple[Site, torch.Tensor] | None = None

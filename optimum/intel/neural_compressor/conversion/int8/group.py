@@ -88,7 +88,7 @@ class Group:
             return self._fits[rounding]
         weight = self._judged_weight()
         # Without inputs to go by, any that are even show the error of the weights.
-        rows = self.sample.rows if self.is_reached else torch.eye(self.width)[:JUDGED_OUTPUTS]
+        rows = self.sample.rows if self.is_reached else torch.eye(min(self.width, JUDGED_OUTPUTS), self.width)
 
         def scales_of(multipliers: torch.Tensor | None) -> InputScales:
             if rounding != Rounding.STATIC:

@@ -38,7 +38,7 @@ class _Pass:
     def __init__(self, groups: list[Group], take: Callable[[Group, torch.Tensor], None]) -> None:
         self.groups = {site: group for group in groups for site in group.sites}
         self.take, self.padding = take, Padding()
-        self.last: tuple[Group, torch.Tensor] | None = None
+        self.last: tuple[Group, torch.Tensor, float] | None = None
 
     def run(self, model: nn.Module, run: Callable[[Any], Any]) -> list[Group]:
         watched = {matrix: site for site in self.groups if not site.stacked for matrix in site.watched}
@@ -53,15 +53,15 @@ class _Pass:
         return list(dict.fromkeys(self.groups.values()))
 
     def _on_input(self, site: Site, matrix: Any, x: torch.Tensor) -> None:
-        group = self.groups[site]
-        if self.last and self.last[1] is x:
+        group, total = self.groups[site], float(x.sum())
+        if self.last and self.last[1] is x and self.last[2] == total:  # It may have been changed in place.
             leader = self.last[0]
             if not group.is_reached and group is not leader and _are_alike(group, leader):
                 leader.sites.append(site)
                 group = self.groups[site] = leader
             if group is leader:
                 return
-        self.last = group, x
+        self.last = group, x, total
         if len(rows := self.padding.real_rows(x)):
             self.take(group, rows.float())
 
