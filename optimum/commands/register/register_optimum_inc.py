@@ -55,7 +55,7 @@ def _add_dataset(parser: ArgumentParser, samples: int | None, length: int | None
 class _Quantize(_Command):
     @staticmethod
     def parse_args(parser: ArgumentParser) -> None:
-        parser.description = "With none of --method, --bits and --max-size: dynamic int8."
+        parser.description = "With none of --method, --bits and --max-size: dynamic int8, for every task."
         _add_model(parser)
         parser.add_argument("-o", "--output", required=True, help="the folder to write")
         parser.add_argument("--task", default="auto", help="such as text-generation (default: as the model was saved)")
@@ -117,6 +117,14 @@ class _Benchmark(_Command):
         parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+class _Train(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        parser.description = "Quantization-aware training, pruning and distillation of a text classifier."
+        parser.add_argument("recipe", help="a YAML file")
+        parser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help="in place of the recipe's own")
+
+
 class INCCommand(BaseOptimumCLICommand):
     COMMAND = CommandInfo("inc", "Quantize models, and run them fast on CPUs.")
     SUBCOMMANDS = (
@@ -124,6 +132,7 @@ class INCCommand(BaseOptimumCLICommand):
         CommandInfo("generate", "Stream a language model's answer.", _Generate),
         CommandInfo("evaluate", "Measure a language model's error against float.", _Evaluate),
         CommandInfo("benchmark", "Measure speed, load time and memory.", _Benchmark),
+        CommandInfo("train", "Compress a text classifier while training it, by a recipe.", _Train),
         CommandInfo("env", "Show versions, devices and the kernel in use.", _Command),
     )
 

@@ -1,0 +1,1 @@
+"""The parts of `optimum-cli inc train`: labelled text, classifiers, and their scores."""
