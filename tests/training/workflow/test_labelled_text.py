@@ -77,6 +77,12 @@ def test_without_a_trained_model_numbers_are_in_order_and_fractions_are_scores()
         encoded(["0", "1", "N/A"])
 
 
+def test_a_slip_does_not_become_a_label():
+    assert encoded(["caf\u00e9", "cafe\u0301", "tea"]) == [0, 0, 1]
+    with pytest.raises(ValueError, match=r"Only one example of a\.csv has the label 'bad\.'"):
+        encoded(["bad", "good"] * 5 + ["bad."])
+
+
 def test_the_metrics_have_their_textbook_values():
     predicted, labels = torch.tensor([1, 1, 1, 0, 0, 0]), torch.tensor([1, 1, 0, 0, 0, 0])
     found = all_metrics(torch.eye(2)[predicted], labels)

@@ -1,6 +1,8 @@
 """From labels as they are written to the outputs of a model."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,8 @@ from .examples import Examples
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?")
 Label = str | float
+# Beside a label of so many examples, one of a single example is taken for a slip.
+COMMON = 5
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,12 @@ class Labels:
         labels = [_plain(names[cell] if names and cell >= 0 else cell) for cell in examples.labels]
         for number, label in enumerate(labels, 1):
             if not (isinstance(label, float) if self.is_regression else label in self.indices):
-                expected = "a number" if self.is_regression else f"one of {', '.join(self.names)}"
+                fault = f"Example {number} of {examples.source} has the label {examples.labels[number - 1]!r}"
+                if self.is_regression:
+                    raise ValueError(f"{fault}, and not a number.")
                 raise ValueError(
-                    f"Example {number} of {examples.source} has the label {examples.labels[number - 1]!r}, and not "
-                    f"{expected}. To say which label stands for each output, list them in order as `labels`."
+                    f"{fault}, and not one of {', '.join(self.names)}. "
+                    "To say which label stands for each output, list them in order as `labels`."
                 )
         return labels if self.is_regression else [self.indices[label] for label in labels]
 
@@ -55,6 +61,12 @@ def find_labels(examples: Examples | None, given: Sequence[Any] | None, head: li
         )
     if len(spellings) < 2:
         raise ValueError(f"All examples of {examples.source} have the same label.")
+    (_, most), *_, (rarest, least) = Counter(map(_plain, examples.labels)).most_common()
+    if least == 1 and most >= COMMON:
+        raise ValueError(
+            f"Only one example of {examples.source} has the label {spellings[rarest]!r}. "
+            "If that is meant, list all labels as `labels`."
+        )
     ordered = sorted(spellings)
     names = [f"{label:.0f}" if isinstance(label, float) else spellings[label] for label in ordered]
     return Labels(names, {label: index for index, label in enumerate(ordered)})
@@ -62,5 +74,5 @@ def find_labels(examples: Examples | None, given: Sequence[Any] | None, head: li
 
 def _plain(cell: Any) -> Label:
     """Spreadsheets write 1 as 1.0 or 1,0, and people mix letter cases."""
-    text = str(cell).strip().casefold().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(cell)).strip().casefold().replace("\N{MINUS SIGN}", "-")
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text
