@@ -102,4 +102,5 @@ if __name__ == "__main__":
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # Whisper warns of its own settings at every call.
     main()

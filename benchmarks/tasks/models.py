@@ -39,8 +39,8 @@ class Task:
 
 TASKS = {
     "minilm": Task("sentence-transformers/all-MiniLM-L6-v2", "", kinds.Embedding, "sentences", 32, 512, 100),
-    "flan-t5": Task("google/flan-t5-small", "ForSeq2SeqLM", kinds.Translation, "sentences", 8),
-    "whisper": Task("openai/whisper-tiny", "ForSpeechSeq2Seq", kinds.Speech, "speech", 1, 32, 12),
+    "flan-t5": Task("google/flan-t5-small", "ForSeq2SeqLM", kinds.Translation, "sentences", 8, 32, 16),
+    "whisper": Task("openai/whisper-tiny", "ForSpeechSeq2Seq", kinds.Speech, "speech", 1, 24, 8),
     "vit": Task("google/vit-base-patch16-224", "ForImageClassification", kinds.Images, "images", 1),
     "resnet": Task("microsoft/resnet-50", "ForImageClassification", kinds.Images, "images", 1),
     "ner": Task("dslim/bert-base-NER", "ForTokenClassification", kinds.Entities, "passages", 1),
