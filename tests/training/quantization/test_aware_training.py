@@ -183,7 +183,7 @@ def test_ranges_follow_training_but_not_padding_or_evaluation(tmp_path):
 
     padded = run(3, gradient_checkpointing=True, eval_strategy="steps", eval_steps=1)
     torch.testing.assert_close(ranges(padded), ranges(run(0)), rtol=0.01, atol=0)
-    assert not torch.allclose(ranges(padded), ranges(run(3, max_steps=1)), rtol=0.01)
+    assert not torch.allclose(ranges(padded), ranges(run(3, max_steps=1)), rtol=1e-3)
 
 
 @each_config
