@@ -17,7 +17,7 @@ from .checkpoint.sizes import expected_bytes
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
 from .conversion.errors import check_device, check_float_model, check_float_weights
-from .conversion.int8.batches import Batches
+from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
 from .conversion.team import current_team
@@ -118,12 +118,15 @@ class INCQuantizer(OptimumQuantizer):
 
     def _calibration(self, config: Any, dataset: Any, batch_size: int, collate: Any, remove_unused: bool) -> Any:
         """A function that runs the data through a model, or None."""
-        limit = config.recipe().max_samples
+        recipe = config.recipe()
+        limit = recipe.max_samples
         if dataset is None:
             _refuse("without a calibration_dataset", data_collator=collate, calibration_sampling_size=limit)
             return self.calibration_fn
         if self.calibration_fn:
             raise ValueError("Give calibration_dataset or calibration_fn, not both.")
+        if recipe.static is False:  # Dynamic layers have no ranges to find, only outliers.
+            limit = limit or USUAL_SAMPLES
         batch_size = read_count("batch_size", batch_size)
         return Batches(self._original_model, dataset, batch_size, collate, remove_unused, limit, self.seed)
 

@@ -20,5 +20,3 @@ class Int8Recipe:
     accuracy: AccuracyCriterion = field(default_factory=AccuracyCriterion)
     tuning: TuningCriterion = field(default_factory=TuningCriterion)
     conservative: bool = False  # Tuning starts from the most precise model, and not from the fastest.
-    # The model is in memory whole, whatever its size.
-    layer_wise = False

@@ -13,8 +13,8 @@ from .group import Group, Level
 
 LADDER: list[Level] = [Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None]
 FEWEST_OUTPUTS = 16
-# The `output_error` above which a layer takes the next level, if that at least halves it.
-TOLERANCE = 2e-3
+# The `output_error` above which a layer moves up, if rounding in blocks would halve it. The first step is the cheaper.
+TOLERANCES = {Rounding.STATIC: 2e-3, Rounding.TOKEN: 1e-2}
 
 
 def is_causal(model: Any) -> bool:
@@ -66,6 +66,6 @@ def avoid_ruin(group: Group) -> None:
         if level == Rounding.TOKEN and group.settings.activation.scheme == "asym":
             return
         error = group.fit(level).error
-        if error < TOLERANCE or error < 2 * group.fit(Rounding.ONCE).error:
+        if error < TOLERANCES[level] or error < 2 * group.fit(Rounding.ONCE).error:
             return
         group.raise_level("its inputs have outliers")
