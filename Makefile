@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 TORCH_CPU ?= torch==2.13.0+cpu
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-NATIVE := $(shell find csrc -type f)
+NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
-.PHONY: help install demo test lint format benchmark clean
+.PHONY: help install demo test test-cross lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -20,6 +20,17 @@ demo: install ## Quantize SmolLM2-135M to 4 bits, and ask it a question
 
 test: install ## Run the tests
 	$(BIN)/python -m pytest -q $(ARGS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qemu, on Arm and on old x86 CPUs
+	qemu-aarch64 -cpu neoverse-n1 build/check-aarch64 neon
+	qemu-aarch64 -cpu cortex-a53 build/check-aarch64 scalar
+	qemu-x86_64 -cpu Nehalem build/check-x86_64 scalar
+	qemu-x86_64 -cpu Haswell,check=off build/check-x86_64 avx2
+
+build/check-%: $(NATIVE)
+	mkdir -p build
+	$*-linux-gnu-g++ -std=c++17 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -w -static -fopenmp $(filter %.cpp,$^) -o $@
 
 lint: install ## Check style and types
 	$(BIN)/ruff check .

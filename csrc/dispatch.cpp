@@ -6,6 +6,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace inc {
@@ -34,6 +36,18 @@ bool has_avx512_vnni() {
 #endif
 #endif
 
+#ifdef __aarch64__
+bool has_neon_dot() {
+#ifdef __linux__
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)  // As on every Apple CPU.
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
 struct Variant {
   const char* name;
   bool (*supported)();
@@ -47,6 +61,8 @@ const Variant kVariants[] = {
     {"avx2", has_avx2, &kAvx2},
     {"avx_vnni", has_avx_vnni, &kAvxVnni},
     {"avx512_vnni", has_avx512_vnni, &kAvx512Vnni},
+#elif defined(__aarch64__)
+    {"neon", has_neon_dot, &kNeon},
 #endif
 };
 

@@ -34,7 +34,7 @@ struct Kernels {
   const DecoderKernels* decoder;  // Null for the scalar reference: there, the model's own code is the reference.
 };
 
-extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni;
+extern const Kernels kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kNeon;
 
 const Kernels& active_kernels();
 

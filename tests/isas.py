@@ -1,6 +1,7 @@
 """Running a test on each instruction set: the real one where this CPU has it, else an emulated build."""
 
 import functools
+import platform
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import torch
 
 from optimum.intel.neural_compressor.kernels import library
 
-VECTOR_ISAS = ["avx2", "avx_vnni", "avx512_vnni"]
+VECTOR_ISAS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx2", "avx_vnni", "avx512_vnni"]
 ROOT = Path(__file__).parent.parent
 
 

@@ -5,7 +5,9 @@
 // 32 * 8 * 127 = 16 * 16 * 127 = 8 * 32 * 127 = 32512. An 8-bit weight is taken as two nibbles, so that no pair of
 // products saturates either.
 #ifdef __x86_64__
-#include "x86.h"
+#include <immintrin.h>
+
+#include "target.h"
 
 INC_TARGET("avx2,fma,f16c")
 namespace inc {
@@ -19,6 +21,7 @@ struct Dot {
   static constexpr int center(int bits) { return 1 << (bits - 1); }
   static constexpr int windows(int bits) { return 1 << (bits - 4); }
 
+  static INC_INLINE Ints operand(Ints codes, int) { return codes; }
   static INC_INLINE Ints start(const Block& block, int bits, int64_t window) {
     return broadcast(block.centering[windows(bits) - 1 + window]);
   }
@@ -35,7 +38,7 @@ struct Dot {
 
 // Whole rows are multiplied as 16-bit values: a quad's even inputs, then its odd ones. Nothing can saturate.
 struct WholeDot {
-  static constexpr int kCodeBytes = 2;
+  static constexpr int kCodeBytes = 2, kSurplus = 128;
 
   static INC_INLINE Ints of_unsigned(Ints bytes, int odd) {
     static const Ints kLowBytes = Ints{} + 0x00ff00ff;

@@ -1,6 +1,8 @@
 // AVX-512 VNNI: Cascade Lake, Ice Lake, Zen 4 and later.
 #ifdef __x86_64__
-#include "x86.h"
+#include <immintrin.h>
+
+#include "target.h"
 
 INC_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")
 namespace inc {

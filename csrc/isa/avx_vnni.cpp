@@ -1,6 +1,8 @@
 // AVX-VNNI: Alder Lake, Zen 5 and later.
 #ifdef __x86_64__
-#include "x86.h"
+#include <immintrin.h>
+
+#include "target.h"
 
 INC_TARGET("avx2,fma,f16c,avxvnni")
 namespace inc {

@@ -6,13 +6,14 @@ struct Dot {
   static constexpr int center(int) { return 0; }
   static constexpr int windows(int) { return 1; }
 
+  static INC_INLINE Ints operand(Ints codes, int) { return codes; }
   static INC_INLINE Ints start(const Block&, int, int64_t) { return Ints{}; }
   static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) { return dot_bytes(sums, weights, codes); }
   static INC_INLINE Ints finish(Ints sums, int) { return sums; }
 };
 
 struct WholeDot {
-  static constexpr int kCodeBytes = 1;
+  static constexpr int kCodeBytes = 1, kSurplus = 128;
 
   static INC_INLINE Ints of_unsigned(Ints bytes, int) { return bytes; }
   static INC_INLINE Ints of_signed(Ints bytes, int) { return bytes; }

@@ -1,6 +1,8 @@
 // Rounding whole rows, and their product with a panel. With w = weight code - 128:
 //
 //   y = (dot(w, codes) + offset * sum(codes) - zero * total) * weight scale * row scale + bias
+//
+// WholeDot takes an unsigned code as kSurplus more than w.
 
 constexpr int kSpanBytes = kSpan * WholeDot::kCodeBytes;
 
@@ -74,7 +76,8 @@ __attribute__((noinline)) void int8_tile(const Panel& panel, const PanelFacts& f
                                          const uint8_t* codes, const RowFacts* rows, float* sums, LookAhead ahead) {
   Ints dots[kRows][kVectors];
   INC_UNROLL for (int row = 0; row < kRows; ++row) {
-    INC_UNROLL for (int vector = 0; vector < kVectors; ++vector) dots[row][vector] = Ints{} - 128 * rows[row].sum;
+    INC_UNROLL for (int vector = 0; vector < kVectors; ++vector) dots[row][vector] =
+        Ints{} - WholeDot::kSurplus * rows[row].sum;
   }
   const int64_t stream = panel.stream_bytes;
   const uint8_t* lines = panel.lines + first_vector * kVectorBytes;

@@ -154,7 +154,7 @@ struct RoundedProduct {
 
   static INC_INLINE Ints unpack(const Panel& panel, uint64_t span, int quad, int vector, int plane) {
     const Ints codes = load_quad<kBits>(panel, span, quad, vector * kVectorBytes);
-    return kPlanes == 2 ? codes >> 4 * plane & 0x0f0f0f0f : codes;
+    return kPlanes == 2 ? codes >> 4 * plane & 0x0f0f0f0f : Dot::operand(codes, kBits);
   }
 
   static INC_INLINE Factors load_factors(const Panel& panel, FloatType type, const uint8_t* header, int vector) {

@@ -74,7 +74,7 @@ void multiply_sparse(const SparseWeight& weight, int64_t panel, const PanelFacts
   for (int64_t part = 0; part < parts; ++part) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       const Floats totals = load(facts.totals + lane), scales = load(facts.scales + lane);
-      const Ints surplus = __builtin_convertvector(totals, Ints) << 7;
+      const Ints surplus = __builtin_convertvector(totals, Ints) * WholeDot::kSurplus;
       Ints square[kLanes];
       INC_UNROLL for (int index = 0; index < kLanes; ++index) square[index] = dots[part][lane + index];
       transpose(square);

@@ -73,7 +73,7 @@ def native_obstacle() -> str | None:
             return f"the compiled kernels can't be loaded ({error})"
         return "the kernels were not compiled; install a C++ compiler, then optimum-inc again"
     if isa == "scalar" and not os.environ.get(library.ISA_VARIABLE):
-        return "there are no vector kernels for this CPU: they need x86-64 with AVX2"
+        return "there are no vector kernels for this CPU: they need x86-64 with AVX2, or Arm with the dot product"
     return None
 
 

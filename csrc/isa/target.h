@@ -1,9 +1,7 @@
-// Shared by the x86 files. Each compiles for its own instructions between INC_TARGET and INC_END_TARGET, inside an
+// Each instruction set's file compiles for its own instructions between INC_TARGET and INC_END_TARGET, inside an
 // unnamed namespace. Every header that other files include too comes before that, so the linker can never pick a
 // vector copy of a shared inline function for a CPU that lacks the instructions.
 #pragma once
-
-#include <immintrin.h>
 
 #include <type_traits>
 #include <utility>

@@ -1,0 +1,86 @@
+// NEON with the dot product of Armv8.2: Graviton 2, Ampere Altra, Apple M1, Raspberry Pi 5 and later.
+//
+// Both sides of its byte product are signed. Codes of up to 6 bits are that already, and those of 8 lose 128.
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#include "target.h"
+
+#ifdef __clang__
+INC_TARGET("dotprod")
+#else
+INC_TARGET("arch=armv8.2-a+dotprod")
+#endif
+namespace inc {
+namespace {
+
+constexpr int kLanes = 4, kRegisters = 32;
+#include "../simd/vectors.h"
+
+INC_INLINE Floats load_float16(const void* from) { return (Floats)vcvt_f32_f16(load<float16x4_t>(from)); }
+INC_INLINE void store_float16(void* to, Floats values) { store(to, vcvt_f16_f32((float32x4_t)values)); }
+INC_INLINE Ints load_uint16(const void* from) { return (Ints)vmovl_u16(load<uint16x4_t>(from)); }
+INC_INLINE Ints load_uint8(const void* from) {
+  return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))));
+}
+
+INC_INLINE int8x8_t to_bytes(Ints low, Ints high) {
+  return vmovn_s16(vcombine_s16(vmovn_s32((int32x4_t)low), vmovn_s32((int32x4_t)high)));
+}
+
+INC_INLINE void store_bytes(const Ints* span, uint8_t* to) {
+  INC_UNROLL for (int part = 0; part < kPanelVectors; part += 2)
+      store(to + 4 * part, to_bytes(span[part], span[part + 1]));
+}
+
+INC_INLINE Ints dot_bytes(Ints sums, Ints left, Ints right) {
+  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)left, (int8x16_t)right);
+}
+
+struct Dot {
+  static constexpr int kMostBits = 8;
+  static constexpr int bits_for(int bits) { return bits == 8 ? 8 : 6; }
+  static constexpr int center(int bits) { return bits == 8 ? 128 : 0; }
+  static constexpr int windows(int) { return 1; }
+
+  static INC_INLINE Ints operand(Ints codes, int bits) { return bits == 8 ? (Ints)((Words)codes ^ 0x80808080) : codes; }
+  static INC_INLINE Ints start(const Block&, int, int64_t) { return Ints{}; }
+  static INC_INLINE Ints add(Ints sums, Ints weights, Ints codes) { return dot_bytes(sums, weights, codes); }
+  static INC_INLINE Ints finish(Ints sums, int) { return sums; }
+};
+
+struct WholeDot {
+  static constexpr int kCodeBytes = 1, kSurplus = 0;
+
+  static INC_INLINE Ints of_unsigned(Ints bytes, int) { return Dot::operand(bytes, 8); }
+  static INC_INLINE Ints of_signed(Ints bytes, int) { return bytes; }
+  static INC_INLINE Ints add(Ints sums, Ints left, Ints right) { return dot_bytes(sums, left, right); }
+  static INC_INLINE void store_codes(const Ints* span, uint8_t* to) { store_bytes(span, to); }
+};
+
+void round(const float* values, const Activations& x, int64_t index, int64_t first, int64_t count) {
+  const RoundedRow row = x.row(index);
+  for (const int64_t end = first + count; first < end; first += x.block, values += x.block) {
+    float32x4_t peaks = {};  // These maxima keep NaN, which so reaches the scale and the result.
+    for (int64_t input = 0; input < x.block; input += kLanes)
+      peaks = vmaxq_f32(peaks, vabsq_f32(vld1q_f32(values + input)));
+    const float peak = vmaxvq_f32(peaks), inverse = peak >= kSmallestPeak ? 127 / peak : 0;
+    Ints sums = {};
+    for (int64_t input = 0; input < x.block; input += 2 * kLanes) {
+      const Ints low = (Ints)vcvtnq_s32_f32(vld1q_f32(values + input) * inverse);
+      const Ints high = (Ints)vcvtnq_s32_f32(vld1q_f32(values + input + kLanes) * inverse);
+      store(&row.code(first + input), to_bytes(low, high));
+      sums += low + high;
+    }
+    row.block(first / x.block) = {peak / 127, static_cast<float>(vaddvq_s32((int32x4_t)sums)), {}};
+  }
+}
+
+#include "../simd/all.h"
+
+}  // namespace
+}  // namespace inc
+INC_END_TARGET
+
+const inc::Kernels inc::kNeon = inc::kTable;
+#endif
