@@ -1,5 +1,6 @@
-"""Small training runs. As a script, it is one rank of such a run."""
+"""Small training runs. As a script, it makes them with two processes."""
 
+import os
 import sys
 
 import torch
@@ -58,7 +59,14 @@ def in_batches_of(size, folder, config):
     return trained(folder, config, per_device_train_batch_size=size, max_steps=2, optim="sgd")
 
 
-if __name__ == "__main__":
+def one_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     for name, make_config in CONFIGS.items():
-        trainer = in_batches_of(8, sys.argv[1], make_config())
-        save_file(state_of(trainer), f"{sys.argv[1]}/{name}-{trainer.args.process_index}.safetensors")
+        save_file(state_of(in_batches_of(8, folder, make_config())), f"{folder}/{name}-{rank}.safetensors")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":  # Forked, since imports take longer than all the training.
+    torch.multiprocessing.start_processes(one_rank, (sys.argv[1],), nprocs=2, start_method="fork")

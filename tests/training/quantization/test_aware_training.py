@@ -224,8 +224,7 @@ def test_the_best_model_comes_back_with_its_scales_and_ranges(make_config, tmp_p
 
 
 def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*launch, "-m", "tests.training.quantization.runs", tmp_path], check=True, timeout=300)
+    subprocess.run([sys.executable, "-m", "tests.training.quantization.runs", tmp_path], check=True, timeout=300)
     for name, make_config in CONFIGS.items():
         first, second = (load_file(tmp_path / f"{name}-{rank}.safetensors") for rank in (0, 1))
         torch.testing.assert_close(first, second, rtol=0, atol=0)
