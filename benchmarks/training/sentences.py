@@ -13,10 +13,11 @@ TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 Rows = list[dict[str, Any]]
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None, scores: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--train", type=Path, required=True, help="lines of sentence, tab, label")
-    parser.add_argument("--score", type=Path, nargs="+", required=True, help="files like it, to measure accuracy on")
+    if scores:
+        parser.add_argument("--score", type=Path, nargs="+", required=True, help="files like it, to score on")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--teacher", default=TEACHER)
     return parser

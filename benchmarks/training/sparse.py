@@ -47,7 +47,7 @@ def sparse_trainer(options: Any, **shared: Any) -> Any:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--sparsity", type=float, default=0.8)
-    parser.add_argument("--epochs", type=float, default=2)
+    parser.add_argument("--epochs", type=float, default=1.5)
     parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--minutes", type=float, default=float("inf"))
     options = parser.parse_args()

@@ -5,38 +5,43 @@ Transformers alone builds the full widths, finds that the stored tensors have ot
 
 import copy
 import functools
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from ..nn.bundles import CHANNELS, HEADS, Bundle, find_bundles
+from ..nn.bundles import CHANNELS, HEADS, Bundle, find_bundles, find_layers, head_size
 
 # Its value gives the number of heads or channels, by the name in the base model of the layer that takes them in.
 WIDTHS_KEY = "optimum_inc_widths"
 MLP_WIDTHS = ("intermediate_size", "hidden_dim", "ffn_dim", "d_ff", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim")
 
 
-def describe_widths(model: Any) -> None:
-    """Makes `model.config` describe the model as it is now: in the architecture's own terms, where those can."""
-    config, bundles = model.config, find_bundles(model.base_model)
+def describe_widths(model: Any) -> bool:
+    """Makes `model.config` describe the model as it is now: in the architecture's own terms, where those can.
+
+    Returns whether the config then builds a model of the same shapes.
+    """
+    config, actual = model.config, _shapes(model.base_model)
     vars(config).pop(WIDTHS_KEY, None)
-    built = _shapes_from(model, {})
+
+    def units_now(bundle: Bundle) -> int:
+        return bundle.units * actual[bundle.consumer.name][1] // bundle.consumer.inputs
+
+    built = _build(model, {})
     for kind in (CHANNELS, HEADS):
-        of_kind = [bundle for bundle in bundles if bundle.kind == kind]
-        wanted = built | {layer.name: (layer.outputs, layer.inputs) for bundle in of_kind for layer in bundle.layers}
-        for changes in _plain_descriptions(config, of_kind) if wanted != built else ():
-            try:
-                is_same = _shapes_from(model, changes) == wanted
-            except Exception:  # Each architecture refuses sizes in its own way.
-                continue
-            if is_same:
-                config.update(changes)
-                built = wanted
-                break
-    if widths := {b.consumer.name: b.units for b in bundles if b.consumer.inputs != built[b.consumer.name][1]}:
+        bundles = [bundle for bundle in find_bundles(built) if bundle.kind == kind]
+        wanted = _shapes(built) | {layer.name: actual[layer.name] for bundle in bundles for layer in bundle.layers}
+        if wanted != _shapes(built):
+            changes = _in_plain_terms(config, bundles[0], units_now(bundles[0]))
+            with suppress(Exception):  # Each architecture refuses sizes in its own way.
+                if _shapes(candidate := _build(model, changes)) == wanted:
+                    config.update(changes)
+                    built = candidate
+    if widths := {each.consumer.name: units_now(each) for each in find_bundles(built) if units_now(each) < each.units}:
         setattr(config, WIDTHS_KEY, widths)
+    return _shapes(_build(model, {})) == actual
 
 
 def narrow(model: Any) -> None:
@@ -68,20 +73,22 @@ def register() -> None:
     PreTrainedModel.post_init = post_init
 
 
-def _plain_descriptions(config: Any, bundles: list[Bundle]) -> Iterator[dict[str, int]]:
-    first = bundles[0]
-    if first.kind == CHANNELS:
-        yield {name: first.units for name in MLP_WIDTHS if hasattr(config, name)}
-    elif size := getattr(first.attention, "head_dim", None):
-        heads = {"num_attention_heads": first.consumer.inputs // size, "head_dim": size}
-        yield heads | ({"num_key_value_heads": first.units} if hasattr(config, "num_key_value_heads") else {})
+def _in_plain_terms(config: Any, bundle: Bundle, units: int) -> dict[str, int]:
+    """What the config would say if every layer had so many units."""
+    if bundle.kind == CHANNELS:
+        return {name: units for name in MLP_WIDTHS if hasattr(config, name)}
+    size = head_size(bundle.attention) or 1
+    heads = {"num_attention_heads": bundle.consumer.inputs // size * units // bundle.units, "head_dim": size}
+    return heads | ({"num_key_value_heads": units} if hasattr(config, "num_key_value_heads") else {})
 
 
-def _shapes_from(model: Any, changes: dict[str, int]) -> dict[str, tuple[int, int]]:
-    """Of the bundles' layers, in the model that would be loaded if the config had these changes."""
+def _build(model: Any, changes: dict[str, int]) -> Any:
+    """The base model that would be loaded if the config had these changes, without weights."""
     config = copy.deepcopy(model.config)
     config.update(changes)
     with torch.device("meta"):
-        built = type(model)(type(config).from_dict(config.to_dict()))
-    layers = (layer for bundle in find_bundles(built.base_model) for layer in bundle.layers)
-    return {layer.name: (layer.outputs, layer.inputs) for layer in layers}
+        return type(model)(type(config).from_dict(config.to_dict())).base_model
+
+
+def _shapes(model: Any) -> dict[str, tuple[int, int]]:
+    return {name: (layer.outputs, layer.inputs) for name, layer in find_layers(model).items()}

@@ -88,21 +88,31 @@ class Bundle:
         return outputs, inputs
 
 
+def find_layers(model: Any) -> dict[str, Layer]:
+    return {name: Layer(name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
+
+
 def find_bundles(model: Any) -> list[Bundle]:
     """Found by shapes and usual names, so whoever cuts them must check that the model still computes the same."""
-    layers = {
-        name: Layer(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
-    }
-    heads = [bundle for name, module in model.named_modules() if (bundle := _heads(name, module, layers))]
-    taken = {layer.name for bundle in heads for layer in bundle.layers}
-    return [*heads, *_channels([layer for layer in layers.values() if layer.name not in taken], model.config)]
+    layers = find_layers(model)
+    attentions = {name: module for name, module in model.named_modules() if head_size(module)}
+    heads = [bundle for name, module in attentions.items() if (bundle := _heads(name, module, layers))]
+    taken = {bundle.consumer.name for bundle in heads}
+    others = [
+        layer for name, layer in layers.items() if name not in taken and name.rpartition(".")[0] not in attentions
+    ]
+    return [*heads, *_channels(others, model.config)]
+
+
+def head_size(module: nn.Module) -> int | None:
+    return next((value for name in HEAD_SIZES if type(value := getattr(module, name, None)) is int), None)
 
 
 def _heads(name: str, module: nn.Module, layers: dict[str, Layer]) -> Bundle | None:
     def child(names: Any) -> Any:
         return next((layers[f"{name}.{each}"] for each in names if f"{name}.{each}" in layers), None)
 
-    size = next((value for each in HEAD_SIZES if type(value := getattr(module, each, None)) is int), None)
+    size = head_size(module)
     consumer = child(OUTPUTS) or layers.get(f"{name.rpartition('.')[0]}.output.dense")  # BERT's is next door.
     if not (size and consumer):
         return None

@@ -171,11 +171,17 @@ class INCTrainer(Verbs, CheckpointingTrainer):
             return
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
+        if not hasattr(model, "save_pretrained"):
+            raise TypeError(f"{type(model).__name__} is not a Transformers model, so it can't be compressed and saved.")
         is_fsdp_1 = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version == 1
         if is_fsdp_1 or self.is_deepspeed_enabled:
             raise ValueError(
                 f"{'FSDP version 1' if is_fsdp_1 else 'DeepSpeed'} is not supported, since it hides the layers' "
                 "weights: use DDP or FSDP version 2."
+            )
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+            raise ValueError(
+                "cpu_ram_efficient_loading is not supported: every rank reads the weights before sharding."
             )
         before = set(model.parameters())
         if (

@@ -34,8 +34,7 @@ def cut(export: Export, layer_names: set[str], sample: Inputs) -> None:
                     outputs |= kept
         if not inputs:
             continue
-        describe_widths(model)
-        if obstacle := _difference(model, sample, expected):
+        if obstacle := _difference(model, sample, expected) if describe_widths(model) else "can't be loaded":
             say_once(f"The pruned {kind} stay in the model as zeros: without them, {type(model).__name__} {obstacle}.")
             continue
         export.model = model

@@ -23,6 +23,8 @@ class Pruning(Technique):
         self.config = config
 
     def prepare(self, model: Any, run: Run) -> None:
+        if hasattr(model, "peft_config"):
+            raise ValueError("A model with adapters saves only those, and its zeros would be lost: merge them first.")
         self.pruners = [Pruner(plan, model, run) for plan in self.config.plans()]
         uses = Counter(layer.name for pruner in self.pruners for layer in pruner.layers)
         if shared := [name for name, count in uses.items() if count > 1]:
