@@ -91,8 +91,11 @@ class Images(Kind):
 
     def compare(self, model: Any, batch: Batch, expected: Any) -> Agreement:
         ours, theirs = model(**batch).logits, expected.logits
-        in_five = (ours.topk(5).indices == theirs.argmax(-1, keepdim=True)).any(-1)
-        return {"same class": ours.argmax(-1) == theirs.argmax(-1), "float's class in the top 5": in_five}
+        same = ours.argmax(-1) == theirs.argmax(-1)
+        # Many photographs show none of the classes, and then the first few nearly tie.
+        is_sure = theirs.softmax(-1).amax(-1) > 0.5
+        divergence = F.kl_div(ours.log_softmax(-1), theirs.log_softmax(-1), reduction="none", log_target=True)
+        return {"same class": same, "where float gives it over half": same[is_sure], "KL": divergence.sum(-1)}
 
 
 class Generation(Kind):
