@@ -3,7 +3,15 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCQuantizer, PostTrainingQuantConfig
+from optimum.intel.neural_compressor.conversion.int8.choice import TOLERANCES
+from optimum.intel.neural_compressor.weight import Rounding
 from tests.tiny import tiny_model, token_ids
+
+
+@pytest.fixture
+def all_static(monkeypatch):
+    """Layers stay static, however little the data says of their ranges."""
+    monkeypatch.setitem(TOLERANCES, Rounding.STATIC, 2)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def write_wave(path, samples, rate):
         file.writeframes((samples * 32767).astype("<i2").tobytes())
 
 
-def test_every_form_of_the_same_texts_gives_the_same_ranges(bert, quantize, tmp_path):
+def test_every_form_of_the_same_texts_gives_the_same_ranges(bert, quantize, tmp_path, all_static):
     tokenizer, bert.name_or_path = tiny_tokenizer(), str(tmp_path / "float")
     tokenizer.save_pretrained(tmp_path / "float")
     (table := tmp_path / "reviews.tsv").write_text("sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in TEXTS))

@@ -82,7 +82,7 @@ def test_smoothing_keeps_a_layer_with_outliers_static(alpha, with_outliers, rows
 
 
 @pytest.mark.parametrize("smooth", [False, True])
-def test_an_observer_narrows_the_range(smooth, quantize):
+def test_an_observer_narrows_the_range(smooth, all_static):
     def scale(observer):
         model, data = nn.Sequential(nn.Linear(64, 32)), noise(4000, 64)
         data[0, 0] = 8
@@ -145,9 +145,18 @@ class Accumulating(nn.Module):
         return self.second(x)
 
 
-def test_a_tensor_that_is_changed_in_place_is_observed_anew():
+def test_a_tensor_that_is_changed_in_place_is_observed_anew(all_static):
     quantize_int8(module := Accumulating(), PostTrainingQuantConfig(recipes=PLAIN).recipe(), lambda m: m(noise(9, 32)))
     assert matrix(module, "second").input_scales.scale > 1.5 * matrix(module, "first").input_scales.scale
+
+
+def test_a_layer_whose_range_calibration_cannot_pin_down_is_dynamic():
+    def rounding(*spreads):
+        module, recipe = nn.Sequential(nn.Linear(64, 32)), PostTrainingQuantConfig().recipe()
+        quantize_int8(module, recipe, lambda module: [module(noise(85, 64, seed=i) * x) for i, x in enumerate(spreads)])
+        return matrix(module, "0").rounding
+
+    assert (rounding(1, 1, 1, 1), rounding(1, 1, 1, 3)) == (Rounding.STATIC, Rounding.TOKEN)
 
 
 def test_a_decoder_without_targets_is_calibrated_on_what_it_writes(rows, quantize):

@@ -13,6 +13,7 @@ from tests.tiny import tiny_model, token_ids
 
 IDS = token_ids(2, 6).clamp(min=4)
 SPIKE = 3
+pytestmark = pytest.mark.usefixtures("all_static")
 
 
 def scales(model, **inputs):

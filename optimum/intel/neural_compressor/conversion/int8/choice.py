@@ -68,4 +68,4 @@ def avoid_ruin(group: Group) -> None:
         error = group.fit(level).error
         if error < TOLERANCES[level] or error < 2 * group.fit(Rounding.ONCE).error:
             return
-        group.raise_level("its inputs have outliers")
+        group.raise_level("its inputs have outliers" + ", or an unsteady range" * (level == Rounding.STATIC))

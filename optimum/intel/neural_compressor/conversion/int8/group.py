@@ -42,7 +42,9 @@ class Group:
         self.alphas: tuple[float | None, ...] = (None,)
         self.note: str | None = None
         self.width = site.weight.shape[1] if site.window else site.inputs
-        self.extremes, self.sample = Extremes(self.width), Sample(self.width)
+        # Choices are made on one half of the data and judged on the other, where ranges that are too tight will clip.
+        self.extremes, self.half, self.sample = Extremes(self.width), Extremes(self.width), Sample(self.width)
+        self.seen = 0
         self.histogram: Histogram | None = None
         self._fits: dict[Rounding, Fit] = {}
         self._installed: tuple[Level] | None = None
@@ -66,7 +68,13 @@ class Group:
         self.extremes.add(rows)
         if not is_finite(self.extremes.magnitudes()):
             raise ValueError(f"{self.sites[0].name} was given NaN or infinity: check the calibration data.")
-        self.sample.add(rows)
+        # The halves take turns, in ever longer stretches: they hold different samples, however those are batched.
+        numbers = torch.arange(self.seen, self.seen + len(rows), dtype=torch.float64) + 1
+        is_judged = (2 * numbers.log2()).long() % 2 == 0
+        for part, keeper in ((rows[~is_judged], self.half), (rows[is_judged], self.sample)):
+            if len(part):
+                keeper.add(part)
+        self.seen += len(rows)
 
     def count(self, rows: torch.Tensor) -> None:
         """Into the histogram, as the layer will see them. If they are smoothed, all must have been observed before."""
@@ -90,20 +98,23 @@ class Group:
         # Without inputs to go by, any that are even show the error of the weights.
         rows = self.sample.rows if self.is_reached else torch.eye(min(self.width, JUDGED_OUTPUTS), self.width)
 
-        def scales_of(multipliers: torch.Tensor | None) -> InputScales:
+        smooths = rounding.is_whole and self.is_reached and self.alphas != (None,)
+        columns = torch.stack([site.floats()[0].abs().amax(0) for site in self.sites]).amax(0) if smooths else None
+
+        def scales_of(extremes: Extremes, alpha: float | None) -> InputScales:
+            multipliers = None
+            if alpha is not None and columns is not None:
+                multipliers = smoothing.multipliers(extremes.magnitudes(), columns.float(), alpha)
             if rounding != Rounding.STATIC:
                 return InputScales(multipliers)
             symmetric = self.settings.activation.scheme == "sym"
-            return InputScales(multipliers, *static_grid(*self.extremes.range(multipliers), symmetric))
+            return InputScales(multipliers, *static_grid(*extremes.range(multipliers), symmetric))
 
-        def error(multipliers: torch.Tensor | None) -> float:
-            return output_error(rows, weight, rounding, scales_of(multipliers))
-
-        alpha = multipliers = None
-        if rounding.is_whole and self.is_reached and self.alphas != (None,):
-            columns = torch.stack([site.floats()[0].abs().amax(0).float() for site in self.sites]).amax(0)
-            alpha, multipliers = smoothing.search(self.extremes.magnitudes(), columns, self.alphas, error)
-        return self._fits.setdefault(rounding, Fit(scales_of(multipliers), alpha, error(multipliers)))
+        half = self.half if self.half.magnitudes().any() else self.extremes
+        alphas = self.alphas if smooths else (None,)
+        errors = {alpha: output_error(rows, weight, rounding, scales_of(half, alpha)) for alpha in alphas}
+        best = min(errors, key=errors.__getitem__)
+        return self._fits.setdefault(rounding, Fit(scales_of(self.extremes, best), best, errors[best]))
 
     def _judged_weight(self) -> torch.Tensor:
         """Some outputs of each layer. Each tap of a convolution counts as an output of its own."""
