@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, PostTrainingQuantConfig
 from optimum.intel.neural_compressor.auto import quantize_in_place
@@ -152,7 +152,7 @@ def test_loading_makes_no_float_copy_of_a_weight(quantized, load, general_path, 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
             if type(result) is torch.Tensor and result.is_cpu and result.is_floating_point():
-                sizes.append(result.numel())
+                sizes.append(result.untyped_storage().nbytes() // result.itemsize)
             return result
 
     quantized().save_pretrained(tmp_path)
@@ -211,3 +211,14 @@ def test_missing_or_impossible_scales_of_inputs_are_refused(part, value, tmp_pat
     change_tensors(tmp_path, lambda tensors: tensors.pop(name) if value is None else tensors.update({name: value}))
     with pytest.raises(ValueError, match=f"is damaged: {LAYER}"):
         INCModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("distilbert", {"sinusoidal_pos_embds": True, "dim": 64, "hidden_dim": 96}), ("bert", {})],
+)
+def test_the_base_of_a_masked_model_loads_with_computed_positions_or_no_pooler(model_type, options, tmp_path):
+    model = tiny_model(model_type, AutoModelForMaskedLM, **options)
+    quantize_in_place(model, PostTrainingQuantConfig(approach="dynamic")).save_pretrained(tmp_path)
+    with torch.no_grad():
+        assert torch.equal(AutoModel.from_pretrained(tmp_path)(token_ids())[0], model.base_model(token_ids())[0])

@@ -14,7 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 from .auto import SavedConfig, check_config, quantize_in_place
 from .checkpoint.manifest import is_ours
 from .checkpoint.old_pickle import holds_recipe
-from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_file, find_weight_file
+from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_file, find_weight_file, is_optional
 from .configuration.inc_config import INCConfig
 from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
@@ -24,7 +24,7 @@ from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
 from .notices import say_once
 from .old_loading import load_old
-from .tasks import architecture_for, check_head, is_optional, pooler_options
+from .tasks import architecture_for, check_head, pooler_options
 from .text.tokenizer import find_tokenizer
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
@@ -55,7 +55,6 @@ def load_model(
     if quantization_config is not None:
         quantization_config = copy.copy(check_config(quantization_config))
         check_float_config(config)
-        _check_not_old_int8(name, config.dtype == torch.int8)
         if isinstance(quantization_config, INCWeightQuantizationConfig):
             _plan_memory(name, model_class, config, quantization_config, hub_options)
     elif not (stored is None or is_ours(stored) or isinstance(stored, SavedConfig)):

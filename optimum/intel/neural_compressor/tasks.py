@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -14,8 +13,6 @@ from transformers.models.auto.auto_factory import _get_model_class
 
 from .checkpoint.weight_files import WeightFile
 
-# Many published models lack these: a pooler that no head reads, and the mask that speech encoders train with.
-OPTIONAL_WEIGHTS = re.compile(r"^(encoder\.)?pooler\.|masked_spec_embed$")
 # Their heads have one name, so the weights can't tell them apart.
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForMultipleChoice")
 
@@ -61,10 +58,6 @@ def renamer(model: Any) -> Callable[[str], str]:
     """From a weight's name in a file to its name in this version of Transformers."""
     rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     return lambda name: reduce(lambda key, rule: rule.rename_source_key(key)[0], rules, name)
-
-
-def is_optional(key: str) -> bool:
-    return bool(OPTIONAL_WEIGHTS.search(key))
 
 
 def pooler_options(architecture: Any, file: WeightFile | None) -> dict[str, bool]:

@@ -22,6 +22,7 @@ from ..weight import Rounding, is_finite
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
+from .weight_files import is_optional
 
 
 class Reader:
@@ -40,9 +41,9 @@ class Reader:
         self.on_meta = {stored_name: model.get_parameter(names[0]) for stored_name, names in self.names.items()}
         self._check_shapes(model, hidden)
         for name in hidden:
-            # Empty, but not on the meta device: Transformers takes the first parameter's device for the model's.
-            # It keeps its rows, since a tied bias is cut to their number.
-            stand_in = torch.nn.Parameter(torch.empty(len(model.get_parameter(name)), 0, device="cpu"))
+            # One value, but not on the meta device: Transformers takes the first parameter's device for the model's.
+            # It keeps its shape, which the code that initializes a model may read.
+            stand_in = torch.nn.Parameter(torch.zeros((), device="cpu").expand(model.get_parameter(name).shape))
             stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
             setattr(*find_holder(model, name), stand_in)
         self.ties = dict(model.all_tied_weights_keys)
@@ -111,7 +112,7 @@ class Reader:
         # With another class than the saved one, a new head is what the user asked for.
         checked = model if _is_saved_class(model) else model.base_model
         for name, parameter in checked.named_parameters():
-            if isinstance(parameter, MatrixTensor):
+            if isinstance(parameter, MatrixTensor) or (is_optional(name) and not _is_saved_class(model)):
                 continue
             if not getattr(parameter, "_is_hf_initialized", False) or parameter.is_meta:
                 raise self._damaged(f"the tensor {name} is missing")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 
 # In the order in which Transformers looks.
 USUAL_NAMES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
+# Many published models lack these: a pooler that no head reads, and the mask that speech encoders train with.
+OPTIONAL_WEIGHTS = re.compile(r"^(encoder\.)?pooler\.|masked_spec_embed$")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class WeightFile:
         except (SafetensorError, ValueError, KeyError, TypeError):
             pass
         return None
+
+
+def is_optional(key: str) -> bool:
+    return bool(OPTIONAL_WEIGHTS.search(key))
 
 
 def find_weight_file(source: str, file_names: tuple[str, ...] = USUAL_NAMES, **hub_options: Any) -> WeightFile | None:

@@ -48,7 +48,9 @@ def check_method(model: Any, recipe: Recipe) -> None:
 
 
 def check_float_config(config: Any) -> None:
-    if getattr(config, "quantization_config", None) is not None:
+    if (
+        getattr(config, "quantization_config", None) is not None or config.dtype == torch.int8
+    ):  # The mark of old folders.
         raise ValueError(f"{config.name_or_path or 'The model'} is already quantized: start from the float model.")
 
 
