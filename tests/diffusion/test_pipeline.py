@@ -282,9 +282,11 @@ def test_the_quantizer_writes_a_unet_that_the_pipeline_loads(float_pipeline_fold
         pipeline(PROMPTS, num_inference_steps=2)
 
     pipeline.save_pretrained(tmp_path / "out")
-    shutil.rmtree(tmp_path / "out" / "unet")
     quantizer = INCQuantizer.from_pretrained(pipeline.unet, calibration_fn=calibrate)
     quantizer.quantize(STATIC, tmp_path / "out" / "unet", remove_unused_columns=False)
+    assert not list((tmp_path / "out" / "unet").glob("diffusion_pytorch_model*"))
+    with pytest.raises(FileExistsError):
+        quantizer.quantize(STATIC, float_pipeline_folder / "unet")
     pipeline.save_pretrained(tmp_path / "again")
     for name in ("out", "again"):
         loaded = INCStableDiffusionPipeline.from_pretrained(tmp_path / name)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from optimum.quantization_base import OptimumQuantizer
 
 from .auto import check_config, quantize_in_place, save_low_bit
+from .checkpoint.component import float_files, write_component
 from .checkpoint.folder import check_output
 from .checkpoint.sizes import expected_bytes
 from .configuration.post_training import PostTrainingQuantConfig
@@ -131,14 +132,13 @@ class INCQuantizer(OptimumQuantizer):
         return Batches(self._original_model, dataset, batch_size, collate, remove_unused, limit, self.seed)
 
     def _quantize_int8(self, config: PostTrainingQuantConfig, folder: str | os.PathLike[str], calibrate: Any) -> None:
-        check_output(folder, sum(parameter.numel() for parameter in self._original_model.parameters()))
+        stale = [] if isinstance(self._original_model, PreTrainedModel) else float_files(self._original_model, folder)
+        check_output(folder, sum(parameter.numel() for parameter in self._original_model.parameters()), stale)
         model, team = _copy_sharing_matrices(self._original_model), current_team()
         if isinstance(model, PreTrainedModel):
             quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)
             save_low_bit(model, folder, is_main_process=team.rank == 0)
         else:
-            from .checkpoint.component import write_component
-
             report = quantize_int8(model, config.recipe(), calibrate, self.eval_fn, torch.float32)
             if team.rank == 0:
                 write_component(model, folder, config.to_dict(), report)

@@ -37,7 +37,7 @@ def write_component(
     description = {"quant_method": METHOD, OUR_KEY: describe_model(module, options)[OUR_KEY]}
     config = json.loads(module.to_json_string()) | {"quantization_config": description}
     config.pop("_name_or_path", None)
-    with replacing(folder, memory_footprint(module)) as staged:
+    with replacing(folder, memory_footprint(module), float_files(module, folder)) as staged:
         (staged / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         try:
             save_file(_stored_tensors(module), staged / WEIGHTS_FILE, metadata={"format": "pt"})
@@ -45,6 +45,21 @@ def write_component(
             raise OSError(f"{folder} can't be written: {error}") from error
         shutil.copymode(staged / CONFIG_FILE, staged / WEIGHTS_FILE)  # safetensors leaves it private.
         write_facts(staged, quantization=options, report=report and report.to_dict())
+
+
+def float_files(module: Any, folder: str | os.PathLike[str]) -> list[str]:
+    """The module's float weights in `folder`, if that is part of a saved pipeline and not where they came from."""
+    if not hasattr(module, "to_json_string"):
+        raise TypeError(f"Expected a model of Transformers or diffusers, not {type(module).__name__}.")
+    folder = Path(folder).expanduser().resolve()
+    source = Path(module.config.get("_name_or_path", os.devnull)).resolve()
+    try:
+        saved_class = json.loads((folder.parent / "model_index.json").read_bytes())[folder.name][1]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    if saved_class != type(module).__name__ or source in (folder, folder.parent):
+        return []
+    return [path.name for path in folder.glob("diffusion_pytorch_model*")]
 
 
 def equip_component(module: Any, options: dict[str, Any], report: Report | None) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,13 +14,16 @@ from .manifest import FACTS_FILE
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
 
-def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0) -> Path:
-    """Raises if saving there would fail, and leaves nothing behind. Returns the real path."""
+def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0, stale: Collection[str] = ()) -> Path:
+    """Raises if saving there would fail, and leaves nothing behind. Returns the real path.
+
+    `stale` names files there that we did not save, but may replace.
+    """
     target = Path(folder).expanduser().resolve()
     if target.exists():
         if not target.is_dir():
             raise NotADirectoryError(f"The output {folder} is a file: give a folder.")
-        if any(target.iterdir()) and _our_files(target) is None:
+        if any(target.iterdir()) and _our_files(target) is None and not stale:
             raise FileExistsError(f"{folder} holds files that optimum-inc did not save: give a new or empty folder.")
         if os.path.ismount(target) or Path.cwd().is_relative_to(target):
             raise ValueError(
@@ -37,9 +40,9 @@ def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0) -> Path:
 
 
 @contextmanager
-def replacing(folder: str | os.PathLike[str], needed_bytes: int) -> Iterator[Path]:
+def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collection[str] = ()) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `folder` if all goes well. Files that the user added stay."""
-    target = check_output(folder, needed_bytes)
+    target = check_output(folder, needed_bytes, stale)
     with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=_nearest_folder(target)) as scratch:
         staged = Path(scratch, "new")
         staged.mkdir()
@@ -47,11 +50,11 @@ def replacing(folder: str | os.PathLike[str], needed_bytes: int) -> Iterator[Pat
         for path in filter(Path.is_file, staged.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        if not check_output(folder).exists():
+        if not check_output(folder, stale=stale).exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             staged.rename(target)
             return
-        replaced = {*(_our_files(target) or ()), *os.listdir(staged)}
+        replaced = {*(_our_files(target) or ()), *stale, *os.listdir(staged)}
         shutil.copytree(
             target,
             staged,
