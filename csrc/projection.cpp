@@ -49,26 +49,8 @@ void project(const Kernels& kernels, Member& member, const Projection& projectio
 // y [rows, outputs] from x [rows, inputs], for kToken and kStatic.
 INC_EXPORT int inc_project(const Projection* projection, const float* x, float* y, int64_t rows, int threads) {
   return guarded([&] {
-    const int64_t inputs = projection->inputs(), outputs = projection->outputs();
-    if (rows * inputs * outputs < kSmallestThreadedWork) threads = 1;
-    const Kernels& kernels = active_kernels();
-    const Room* rooms = reserve_rooms(kernels, *projection, rows, threads);
-    run_team(threads, [&](Member& member) {
-      Chunks(rows, member.count, *projection).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
-        const Staged staged = stage(kernels, worker, *projection, rooms[room], count, nullptr,
-                                    [&](int64_t row, float*) { return x + (first + row) * inputs; });
-        project(kernels, worker, *projection, staged, {y + first * outputs, outputs});
-      });
-    });
+    project_rows(*projection, rows, y, threads, [&](int64_t row, float*) { return x + row * projection->inputs(); });
   });
-}
-
-const Room* reserve_rooms(const Kernels& kernels, const Projection& projection, int64_t rows, int threads) {
-  thread_local std::vector<Room> rooms;
-  if (rooms.size() < threads) rooms.resize(threads);
-  for (int index = 0; index < threads; ++index)
-    rooms[index].reserve(kernels, projection, Chunks::room(rows, index), threads);
-  return rooms.data();
 }
 
 }  // namespace inc

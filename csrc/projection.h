@@ -90,9 +90,6 @@ Staged stage(const Kernels& kernels, Member& member, const Projection& projectio
   return x;
 }
 
-// A room for each member. They belong to the calling thread, and only ever grow.
-const Room* reserve_rooms(const Kernels& kernels, const Projection& projection, int64_t rows, int threads);
-
 // Writes the activation of x W^T + bias to `output`, or adds it there.
 void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x,
              const Output& output);
@@ -128,5 +125,29 @@ struct Chunks {
                  [&](int64_t chunk) { body(worker, member.index, start(chunk), start(chunk + 1) - start(chunk)); });
   }
 };
+
+// y [rows, outputs], from rows that `source` gives as it does to `stage`.
+template <class Source>
+void project_rows(const Projection& projection, int64_t rows, float* y, int threads, const Source& source) {
+  const int64_t width = projection.linear.weight.padded_inputs(), outputs = projection.outputs();
+  if (rows * width * outputs < kSmallestThreadedWork) threads = 1;
+  const Kernels& kernels = active_kernels();
+  thread_local std::vector<Room> own_rooms;
+  thread_local Scratch<float> own_spares;
+  if (own_rooms.size() < threads) own_rooms.resize(threads);
+  for (int index = 0; index < threads; ++index)
+    own_rooms[index].reserve(kernels, projection, Chunks::room(rows, index), threads);
+  own_spares.reserve(threads * width);
+  // Inside the team, those two names would mean each thread's own.
+  const Room* rooms = own_rooms.data();
+  float* spares = own_spares.data();
+  run_team(threads, [&](Member& member) {
+    Chunks(rows, member.count, projection).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
+      const Staged x = stage(kernels, worker, projection, rooms[room], count, spares + member.index * width,
+                             [&](int64_t row, float* spare) { return source(first + row, spare); });
+      project(kernels, worker, projection, x, {y + first * outputs, outputs});
+    });
+  });
+}
 
 }  // namespace inc

@@ -31,3 +31,10 @@ def test_a_group_size_that_does_not_divide_gives_way_to_the_largest_that_does(in
 def test_a_weight_whose_parts_disagree_can_not_be_made():
     with pytest.raises(ValueError, match="the scales"):
         QuantizedWeight(Scheme(4, 32, True), 64, torch.zeros(3, 8, dtype=torch.int32), torch.ones(3, 1), None)
+
+
+@pytest.mark.parametrize("rows", [slice(None, None, 3), slice(None, None, 9)])
+def test_some_rows_of_a_weight_of_one_word_a_row_give_their_codes(rows):
+    codes = torch.arange(24, dtype=torch.uint8).view(6, 4)
+    weight = QuantizedWeight.from_codes(Scheme(8, -1, True), codes, torch.ones(6, 1), None)
+    assert torch.equal(weight.select(rows).codes(), codes[rows])

@@ -19,7 +19,7 @@ from optimum.intel.neural_compressor import (
     RtnConfig,
     diffusion,
 )
-from optimum.intel.neural_compressor.checkpoint import component
+from optimum.intel.neural_compressor.checkpoint import component, writer
 from optimum.intel.neural_compressor.weight import Rounding
 from tests.tiny import relative_error
 
@@ -98,8 +98,9 @@ def test_a_static_range_covers_every_step_of_every_prompt(pipeline):
     layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     pipeline.quantize(STATIC, PROMPTS, "unet", num_inference_steps=3)
     assert len(seen) == 3 * len(PROMPTS)
-    low, high = torch.cat(seen).aminmax()
-    assert layer.weight.matrices[0].input_scales.scale == pytest.approx(float(high - low) / 255, rel=0.01)
+    scales, pixels = layer.weight.matrices[0].input_scales, torch.cat(seen).movedim(1, -1)
+    low, high = (pixels if scales.multipliers is None else pixels * scales.multipliers[: pixels.shape[-1]]).aminmax()
+    assert scales.scale == pytest.approx(float(high - low) / 255, rel=0.01)
 
 
 def test_names_start_with_their_component_and_one_left_float_is_saved_as_float(pipeline, tmp_path):
@@ -224,7 +225,7 @@ def test_a_failed_save_leaves_the_earlier_folder_whole(static, folder, monkeypat
         raise OSError("No space left on device")
 
     before = {path: path.read_bytes() for path in folder.parent.rglob("*") if path.is_file()}
-    monkeypatch.setattr(component, "save_file", fail)
+    monkeypatch.setattr(writer, "save_file", fail)
     with pytest.raises(OSError, match="No space"):
         static.save_pretrained(folder)
     assert {path: path.read_bytes() for path in folder.parent.rglob("*") if path.is_file()} == before

@@ -24,15 +24,15 @@ def packed(weight, scales=None):
 
 
 def rounded(x, scales):
-    """Each item of `x` as docs/architecture.md says that it is rounded."""
-    rows = x.flatten(1) if scales.multipliers is None else x * scales.multipliers
+    """Each row as docs/architecture.md says that it is rounded."""
+    rows = x if scales.multipliers is None else x * scales.multipliers
     if scales.scale:
         scale, zero = torch.tensor(scales.scale), scales.zero_point
     else:
-        low, high = rows.amin(1, keepdim=True).clamp(max=0), rows.amax(1, keepdim=True).clamp(min=0)
-        scale = high / 255 - low / 255
+        low, high = rows.amin(-1, keepdim=True).clamp(max=0), rows.amax(-1, keepdim=True).clamp(min=0)
+        scale = (high / 255 - low / 255).clamp(min=1e-30)
         zero = -128 - (low * (1 / scale)).round()
-    return ((((rows * (1 / scale)).round() + zero).clamp(-128, 127) - zero) * scale).view(x.shape)
+    return (((rows * (1 / scale)).round() + zero).clamp(-128, 127) - zero) * scale
 
 
 def random_scales(choose, inputs=None):
@@ -70,16 +70,18 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(isa, scales)
     assert y[:4].isnan().all() and not y[4].any() and y[5].isfinite().all()
 
 
-def test_convolutions_of_any_geometry_equal_those_of_rounded_images(isa):
+def test_convolutions_of_any_geometry_equal_those_of_rounded_windows(isa):
     for seed in range(24):
         choose = random.Random(seed)
         torch.manual_seed(seed)
-        axes, channels = 1 + seed % 2, choose.choice([32, 64])
+        axes, channels = 1 + seed % 2, choose.choice([5, 32, 64])
         window = Window(*(tuple(choose.choices(each, k=axes)) for each in ([1, 2, 3], [1, 1, 2], [0, 1, 2], [1, 1, 2])))
         weight = random_weight(Scheme(8, -1, seed % 3 > 0), 40, channels * torch.Size(window.size).numel(), seed=seed)
         x = torch.randn(choose.choice([1, 3]), channels, *choose.choices([5, 9, 14], k=axes))
-        bias, scales = torch.randn(40), random_scales(choose)
-        expected = convolve_floats(rounded(x, scales), weight.dequantize(), bias, window)
+        bias, scales = torch.randn(40), random_scales(choose, weight.inputs)
+        # Convolving with the identity gives the pixels under each window.
+        rows = convolve_floats(x.double(), torch.eye(weight.inputs), None, window).movedim(1, -1).float()
+        expected = F.linear(rounded(rows, scales), weight.dequantize(), bias).movedim(-1, 1)
         result = packed(weight, scales).convolve(x, bias, window)
         assert result.shape == expected.shape and relative_error(result, expected) < 1e-5, seed
 

@@ -16,8 +16,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .auto import finish_quantized
-from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options, write_facts
-from .checkpoint.folder import replacing
+from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options
+from .checkpoint.folder import replacing, write_facts
 from .checkpoint.manifest import FACTS_FILE, is_ours
 from .checkpoint.report import Report
 from .configuration.int8_recipe import Int8Recipe

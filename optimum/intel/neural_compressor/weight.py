@@ -90,7 +90,7 @@ def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack_bits(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     """The inverse of `pack_bits`, for rows of `count` values."""
-    stream = words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * 4)
+    stream = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), words.shape[1] * 4)
     if bits in (4, 8):
         return (torch.stack((stream & 15, stream >> 4), dim=-1).flatten(1) if bits == 4 else stream)[:, :count]
     codes = stream.new_empty((len(words), count))

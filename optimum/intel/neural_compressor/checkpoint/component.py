@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,19 +10,14 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from ..nn.layers import find_holder, install, memory_footprint
-from ..nn.tensor import MatrixTensor
-from ..version import __version__
 from ..weight import is_finite
-from .folder import replacing
-from .manifest import FACTS_FILE, FORMAT_VERSION, OUR_KEY, Manifest, key_prefix
+from .folder import replacing, write_facts, write_json
+from .manifest import OUR_KEY, Manifest, key_prefix
 from .reader import Reader, read_weight
 from .report import Report
-from .tensors import to_tensors
-from .writer import describe_model
+from .writer import describe_model, write_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 # diffusers refuses a method that it does not know, and prints it.
@@ -38,12 +33,8 @@ def write_component(
     config = json.loads(module.to_json_string()) | {"quantization_config": description}
     config.pop("_name_or_path", None)
     with replacing(folder, memory_footprint(module), float_files(module, folder)) as staged:
-        (staged / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        try:
-            save_file(_stored_tensors(module), staged / WEIGHTS_FILE, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"{folder} can't be written: {error}") from error
-        shutil.copymode(staged / CONFIG_FILE, staged / WEIGHTS_FILE)  # safetensors leaves it private.
+        write_json(staged / CONFIG_FILE, config)
+        write_tensors(module, staged, max_shard_size=sys.maxsize)
         write_facts(staged, quantization=options, report=report and report.to_dict())
 
 
@@ -79,25 +70,6 @@ def refuse_save_options(given: dict[str, Any]) -> None:
     usual = {"safe_serialization": True, "is_main_process": True, "push_to_hub": False, "use_flashpack": False}
     if refused := [f"{name}={value!r}" for name, value in given.items() if value != usual.get(name)]:
         raise ValueError(f"Saving with optimum-inc does not support {', '.join(refused)}.")
-
-
-def write_facts(folder: Path, **facts: Any) -> None:
-    """Call it last: it lists the files that saving there again may replace."""
-    versions = {"format_version": FORMAT_VERSION, "optimum_inc_version": __version__}
-    facts = versions | {"torch_version": torch.__version__, **facts, "files": sorted([*os.listdir(folder), FACTS_FILE])}
-    (folder / FACTS_FILE).write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
-
-
-def _stored_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        if isinstance(tensor, MatrixTensor):
-            (matrix,) = tensor.matrices
-            parts = to_tensors(matrix.unpack())  # type: ignore[attr-defined]
-            tensors |= {f"{key_prefix(name, None)}.{suffix}": part for suffix, part in parts.items()}
-        else:
-            tensors[name] = tensor.detach().contiguous()
-    return tensors
 
 
 class ComponentReader(Reader):

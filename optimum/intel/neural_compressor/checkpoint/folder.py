@@ -8,8 +8,13 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from .manifest import FACTS_FILE
+import torch
+import transformers
+
+from ..version import __version__
+from .manifest import FACTS_FILE, FORMAT_VERSION
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
@@ -47,9 +52,7 @@ def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collecti
         staged = Path(scratch, "new")
         staged.mkdir()
         yield staged
-        for path in filter(Path.is_file, staged.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+        flush(staged)
         if not check_output(folder, stale=stale).exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             staged.rename(target)
@@ -63,6 +66,27 @@ def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collecti
             ignore=lambda at, _: replaced if Path(at) == target else (),
         )
         _swap(staged, target, Path(scratch, "old"))
+
+
+def write_facts(folder: Path, **facts: Any) -> None:
+    """Call it last: it lists the files that saving there again may replace."""
+    versions = {
+        "format_version": FORMAT_VERSION,
+        "optimum_inc_version": __version__,
+        "torch_version": torch.__version__,
+        "transformers_version": transformers.__version__,
+    }
+    write_json(folder / FACTS_FILE, versions | facts | {"files": sorted({*os.listdir(folder), FACTS_FILE})})
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def flush(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
 
 
 def _nearest_folder(target: Path) -> Path:

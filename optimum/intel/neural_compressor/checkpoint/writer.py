@@ -1,7 +1,6 @@
 """Saving a quantized model."""
 
 import copy
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -19,10 +17,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..nn.layers import memory_footprint, parameters_with_names
 from ..nn.tensor import MatrixTensor
-from ..version import __version__
 from ..weight import Rounding, Scheme
-from .folder import replacing
-from .manifest import FACTS_FILE, FORMAT_VERSION, Kind, Manifest, describe, key_prefix
+from .folder import replacing, write_facts, write_json
+from .manifest import Kind, Manifest, describe, key_prefix
 from .report import Report
 from .tensors import to_tensors
 
@@ -47,20 +44,11 @@ def write_folder(
             model.generation_config.to_json_file(staged / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
-        try:
-            _write_tensors(model, staged, max_shard_size)
-        except SafetensorError as error:
-            raise OSError(f"{folder} can't be written: {error}") from error
-        facts = {
-            "format_version": FORMAT_VERSION,
-            "optimum_inc_version": __version__,
-            "torch_version": torch.__version__,
-            "transformers_version": transformers.__version__,
-            "quantization": options,
-            "report": report and report.to_dict(),
-            "files": sorted([*os.listdir(staged), FACTS_FILE]),
-        }
-        _write_json(staged / FACTS_FILE, facts)
+        write_tensors(model, staged, max_shard_size)
+        summary = getattr(model, "inc_config", None)
+        parts = {part: getattr(summary, part, {}) for part in ("quantization", "pruning", "distillation")}
+        parts["quantization"] = parts["quantization"] | options
+        write_facts(staged, **parts, report=report and report.to_dict())
 
 
 def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
@@ -105,14 +93,14 @@ def _stored_tensors(model: Any) -> Iterator[dict[str, torch.Tensor]]:
             yield tensors
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
-        source = model.all_tied_weights_keys.get(name)
+        source = getattr(model, "all_tied_weights_keys", {}).get(name)
         if not isinstance(tensor, MatrixTensor) and not (source and state.get(source) is tensor):
             # Whatever else shares memory is small, and safetensors refuses it.
             copied = tensor.dim() < 2 or sum(other is tensor for other in state.values()) > 1
             yield {name: (tensor.detach().clone() if copied else tensor.detach()).contiguous()}
 
 
-def _write_tensors(model: Any, folder: Path, max_shard_size: int | str) -> None:
+def write_tensors(model: Any, folder: Path, max_shard_size: int | str) -> None:
     """Only one shard is in memory at a time."""
     shapes = {name: tensor.to("meta") for tensors in _stored_tensors(model) for name, tensor in tensors.items()}
     shards = split_state_dict_into_shards_factory(
@@ -127,13 +115,12 @@ def _write_tensors(model: Any, folder: Path, max_shard_size: int | str) -> None:
             file_name = shards.tensor_to_filename[name]
             filling.setdefault(file_name, {})[name] = tensor
             if len(filling[file_name]) == len(shards.filename_to_tensors[file_name]):
-                save_file(filling.pop(file_name), folder / file_name, metadata={"format": "pt"})
+                try:
+                    save_file(filling.pop(file_name), folder / file_name, metadata={"format": "pt"})
+                except SafetensorError as error:
+                    raise OSError(f"{file_name} can't be written: {error}") from error
                 shutil.copymode(folder / "config.json", folder / file_name)  # safetensors leaves it private.
     if shards.is_sharded:
-        _write_json(
+        write_json(
             folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         )
-
-
-def _write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

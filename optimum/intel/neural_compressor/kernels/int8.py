@@ -38,7 +38,7 @@ class Int8Matrix(NativeMatrix):
         return project(x, bias, self.projection())
 
     def convolve(self, x: torch.Tensor, bias: torch.Tensor | None, window: Window) -> torch.Tensor:
-        if x.shape[1] % library.SPAN or self.multipliers is not None or needs_gradient(x, bias):
+        if needs_gradient(x, bias):
             return super().convolve(x, bias, window)
         if is_traced(x):
             return convolve_op(x, bias, *self.operands, [size for part in window for size in part])
@@ -75,8 +75,6 @@ def _convolve(
 ) -> torch.Tensor:
     weight, (batch, channels, *sizes) = projection.linear.weight, x.shape
     output = window.output_sizes(x.shape, weight.inputs)
-    if channels % library.SPAN:
-        raise ValueError(f"An int8 convolution takes a multiple of {library.SPAN} channels, not {channels}.")
     bias = check_operands(x.new_empty(0, weight.inputs), bias, weight)
     projection.linear.bias.data = address(bias)
     floats = x.movedim(1, -1).float().contiguous()

@@ -51,7 +51,7 @@ def make_group(site: Site, settings: LayerSettings, recipe: Int8Recipe, static: 
     group = Group(
         site, settings, ladder, torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
     )
-    if not site.window and (recipe.alphas or (recipe.alphas is None and static)):
+    if recipe.alphas or (recipe.alphas is None and (static or site.window)):
         group.alphas = recipe.alphas or (None, *DEFAULT_ALPHAS)
     return group
 
@@ -60,10 +60,10 @@ def avoid_ruin(group: Group) -> None:
     """Raises the level of a layer that was not calibrated, or whose inputs its rounding can't hold."""
     if group.level == Rounding.STATIC and not group.is_reached:
         group.raise_level("calibration never reached it")
-    if group.sites[0].window or not group.is_reached:
+    if not group.is_reached:
         return
     while (level := group.level) is not None and level.is_whole:
-        if level == Rounding.TOKEN and group.settings.activation.scheme == "asym":
+        if level == Rounding.TOKEN and (group.settings.activation.scheme == "asym" or group.sites[0].window):
             return
         error = group.fit(level).error
         if error < TOLERANCES[level] or error < 2 * group.fit(Rounding.ONCE).error:

@@ -99,7 +99,8 @@ class Group:
         rows = self.sample.rows if self.is_reached else torch.eye(min(self.width, JUDGED_OUTPUTS), self.width)
 
         smooths = rounding.is_whole and self.is_reached and self.alphas != (None,)
-        columns = torch.stack([site.floats()[0].abs().amax(0) for site in self.sites]).amax(0) if smooths else None
+        matrices = (site.floats()[0].reshape(-1, self.width) for site in self.sites)
+        columns = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0) if smooths else None
 
         def scales_of(extremes: Extremes, alpha: float | None) -> InputScales:
             multipliers = None
@@ -140,7 +141,11 @@ class Group:
         return Scheme(8, WHOLE_ROW, self.settings.weight.scheme != "asym")
 
     def _rounded(self, values: torch.Tensor, scales: InputScales) -> QuantizedWeight:
-        values = values if scales.multipliers is None else values / scales.multipliers
+        if scales.multipliers is not None:
+            scales = replace(
+                scales, multipliers=(for_each_tap := scales.multipliers.repeat(values.shape[1] // self.width))
+            )
+            values = values / for_each_tap
         if self.settings.weight.granularity != "per_tensor":
             return replace(round_to_nearest(values, self.scheme, self.scale_dtype), input_scales=scales)
         whole: Any = round_to_nearest(values.reshape(1, -1), self.scheme, self.scale_dtype)
