@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from benchmarks.training import sparse, student
+from benchmarks.training import cut, sparse, student
 from tests.tiny import tiny_tokenizer
 from tests.training.runs import classifier, sparsity
 
@@ -15,7 +15,15 @@ def run(tmp_path, monkeypatch, capsys):
     (data := tmp_path / "data.tsv").write_text("".join(f"film number {i}\t{i % 2}\n" for i in range(8)))
 
     def main(script, *flags):
-        usual = ["--train", data, "--score", data, "--output", tmp_path / "out", "--teacher", tmp_path / "model"]
+        usual = [
+            "--train",
+            data,
+            *(["--score", data] if script is not cut else []),
+            "--output",
+            tmp_path / "out",
+            "--teacher",
+            tmp_path / "model",
+        ]
         monkeypatch.setattr(sys, "argv", ["", *map(str, [*usual, *flags])])
         script.main()
         return [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith('{"')]
@@ -33,3 +41,9 @@ def test_the_sparse_model_is_trained_in_pieces_and_scored_from_its_folders(run, 
 def test_the_student_is_trained_both_ways(run, tmp_path):
     rows = run(student, "--student", tmp_path / "model", "--layers", 1, "--seeds", 5)
     assert [(row["student"], row["seed"]) for row in rows] == [("alone", 5), ("distilled", 5)]
+
+
+def test_the_cut_model_is_timed_beside_the_whole_one(run):
+    rows = run(cut, "--channels", "intermediate")
+    assert [row["model"] for row in rows] == ["whole-float", "whole-int8", "cut-float", "cut-int8"]
+    assert rows[2]["MB"] < rows[0]["MB"]

@@ -13,6 +13,7 @@ from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQ
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .checkpoint import narrowing
 from .checkpoint.companions import copy_companions
 from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
@@ -228,6 +229,7 @@ def register() -> None:
     Our folders say "compressed-tensors", so that they also load without us, and our configs say "rtn" or "gptq",
     as programs expect. Everybody else's go the usual way.
     """
+    narrowing.register()
     register_quantization_config(METHOD)(INCWeightQuantizationConfig)
     register_quantizer(METHOD)(INCHfQuantizer)
     stock_from_dict, stock_from_config = AutoQuantizationConfig.from_dict, AutoHfQuantizer.from_config

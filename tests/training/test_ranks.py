@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from optimum.intel.neural_compressor import INCModelForSequenceClassification
+from tests.tiny import logits_of, relative_error
+from tests.training.ranks import CASES, train
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [*torchrun, "-m", "tests.training.ranks", folder]
+    subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True, timeout=600)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_agree_and_give_what_one_does(way, case, shared, tmp_path):
+    first, *others = (load_file(shared / way / case / f"{run}.safetensors") for run in ("whole0", "whole1", "resumed1"))
+    for other in others:
+        torch.testing.assert_close(other, first, atol=0, rtol=0)
+    alone = train(case, tmp_path)
+    together, single = (
+        INCModelForSequenceClassification.from_pretrained(each) for each in (shared / way / case, tmp_path)
+    )
+    if case == "int8":  # Each process rounds by the range that it has seen so far, so they differ a little.
+        assert relative_error(logits_of(together), logits_of(single)) < 0.1
+    else:
+        torch.testing.assert_close(first, alone, atol=1e-4, rtol=0)
+        assert relative_error(logits_of(together), logits_of(single)) < 1e-3
