@@ -68,6 +68,7 @@ class INCHfQuantizer(HfQuantizer):
     """Transformers' hooks around loading. It also stays on the model, to remember where the tokenizer is."""
 
     is_trainable = True  # Gradients pass through the layers, to adapters and norms.
+    is_qat_trainable = True  # Or Trainer would refuse the model, even for evaluation.
     tokenizer: Any = None
     find_tokenizer: Any = None  # For a loaded model: a tokenizer is large, and only saving needs it.
     source = ""  # The folder or Hub name that the model came from.
