@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 TORCH_CPU ?= torch==2.13.0+cpu
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+JOBS ?= 2
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
 .PHONY: help install demo test test-cross lint format benchmark clean
@@ -18,8 +19,8 @@ demo: install ## Quantize SmolLM2-135M to 4 bits, and ask it a question
 	$(BIN)/optimum-cli inc quantize -m $(MODEL) -o smol-int4 --bits 4
 	$(BIN)/optimum-cli inc generate -m smol-int4 --prompt "Why is the sky blue?"
 
-test: install ## Run the tests
-	$(BIN)/python -m pytest -q $(ARGS)
+test: install ## Run the tests (JOBS=0 keeps them in one process)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qemu, on Arm and on old x86 CPUs
