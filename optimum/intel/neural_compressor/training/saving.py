@@ -7,11 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
-from ..checkpoint.manifest import FACTS_FILE, FORMAT_VERSION
-from ..version import __version__
+from ..checkpoint.folder import flush, write_facts
+from ..checkpoint.manifest import FACTS_FILE
 
 # What an earlier model may have left that would be loaded in place of the new weights.
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.*")
@@ -19,7 +16,7 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_m
 
 def place_checkpoint(staged: Path, target: Path) -> None:
     """The folder around `staged` is removed."""
-    _flush(staged)
+    flush(staged)
     if target.exists():
         target.rename(staged.with_name("replaced"))
     staged.rename(target)
@@ -38,7 +35,7 @@ def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], fol
         if processor is not None:
             processor.save_pretrained(staged)
         _write_facts(staged, parts)
-        _flush(staged)
+        flush(staged)
         # Nothing loads without config.json, so a mix of two models is never taken for one.
         for path in [target / "config.json", *(path for pattern in WEIGHT_FILES for path in target.glob(pattern))]:
             path.unlink(missing_ok=True)
@@ -50,19 +47,5 @@ def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], fol
 
 def _write_facts(folder: Path, parts: dict[str, dict[str, Any]]) -> None:
     path = folder / FACTS_FILE
-    facts = {
-        "format_version": FORMAT_VERSION,
-        "optimum_inc_version": __version__,
-        "torch_version": torch.__version__,
-        "transformers_version": transformers.__version__,
-    }
-    facts |= json.loads(path.read_bytes()) if path.exists() else {}
-    facts |= {name: (facts.get(name) or {}) | part for name, part in parts.items()}  # type: ignore[operator]
-    facts["files"] = sorted({*os.listdir(folder), FACTS_FILE})
-    path.write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
-
-
-def _flush(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
+    facts = json.loads(path.read_bytes()) if path.exists() else {}
+    write_facts(folder, **facts | {name: (facts.get(name) or {}) | part for name, part in parts.items()})

@@ -11,6 +11,7 @@ from ...checkpoint.report import LayerRecord
 from ...conversion.int8.group import WORDS
 from ...conversion.sites import Site
 from ...kernels.backends import pack
+from ...kernels.matrix import as_filters, as_matrix
 from ...weight import InputScales, Rounding
 from ..technique import Export
 from .inputs import InputRounder
@@ -38,18 +39,20 @@ class TrainedLayer:
             holder.register_forward_hook(hooks.after, always_call=True)
 
     def rounded_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        if self.is_convolution:
-            return self.rounder(weight.flatten(1)).view_as(weight)
-        values = weight.mT if self.transposed else weight
+        values = as_matrix(weight) if self.is_convolution else weight.mT if self.transposed else weight
         if self.inputs and (multipliers := self.inputs.multipliers_on(weight.device)) is not None:
+            multipliers = multipliers.repeat(values.shape[-1] // len(multipliers))
             values = (self.rounder(values / multipliers) * multipliers).to(weight.dtype)
         else:
             values = self.rounder(values)
+        if self.is_convolution:
+            return as_filters(values, tuple(weight.shape[2:])).contiguous()
         return values.mT if self.transposed else values
 
     def rounded_input(self, x: torch.Tensor) -> torch.Tensor:
         assert self.inputs
-        return self.inputs(x.flatten(1)).view_as(x) if self.is_convolution else self.inputs(x)
+        # Under dynamic, each pixel stands in for the windows that it is part of.
+        return self.inputs(x.movedim(1, -1)).movedim(-1, 1) if self.is_convolution else self.inputs(x)
 
     def export(self, site: Site, export: Export, dtype: torch.dtype) -> LayerRecord:
         """Packs the weight of `site`, which is this layer's in the final model."""
@@ -59,11 +62,19 @@ class TrainedLayer:
         rounder.keep(export.kept_outputs.get(site.name), kept_inputs)
         rounding = self.inputs.rounding if self.inputs else self.rounding
         scales = self.inputs.scales(kept_inputs) if self.inputs else InputScales()
+        if scales.multipliers is not None:
+            scales = replace(scales, multipliers=scales.multipliers.repeat(site.inputs // len(scales.multipliers)))
         site.transposed = self.transposed
         site.watch()
         floats = [values if scales.multipliers is None else values / scales.multipliers for values in site.floats()]
         weights = [replace(weight, input_scales=scales) for weight in rounder.quantize(floats)]
-        site.hold([pack(weight, rounding=rounding, is_table=site.is_table) for weight in weights], dtype)
+        site.hold(
+            [
+                pack(weight, rounding=rounding, is_table=site.is_table, convolves=self.is_convolution)
+                for weight in weights
+            ],
+            dtype,
+        )
         scheme = f"{rounder.scheme}, {WORDS[rounding]}" if self.inputs else self.record.scheme
         return replace(self.record, scheme=scheme, method=METHOD)
 

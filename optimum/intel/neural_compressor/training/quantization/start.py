@@ -41,7 +41,10 @@ def start_int8(model: Any, recipe: Int8Recipe, run: Run, observation: Observatio
         inputs = None
         if has_inputs and matrix.rounding not in (Rounding.NONE, Rounding.TWICE):
             symmetric = settings[site].activation.scheme == "sym"
-            inputs = InputRounder(matrix.rounding, matrix.input_scales, symmetric, observation)
+            scales = matrix.input_scales
+            if site.window and scales.multipliers is not None:  # They are the same for every tap.
+                scales = replace(scales, multipliers=scales.multipliers[: site.weight.shape[1]].clone())
+            inputs = InputRounder(matrix.rounding, scales, symmetric, observation)
         layers[site] = TrainedLayer(site, records[site.name], matrix.rounding, rounder, inputs)
     return layers, report
 
