@@ -100,6 +100,7 @@ def test_a_save_that_fails_leaves_the_earlier_model_whole(tmp_path, monkeypatch)
     trainer = trained(tmp_path, pruning_config=pruning(), tokenizer=tiny_tokenizer())
     trainer.save_model()
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert len({path.stat().st_mode for path in before}) == 1
     trainer.model.classifier.weight.data += 1
     monkeypatch.setattr(trainer.processing_class, "save_pretrained", lambda folder: folder.write_text(""))
     with pytest.raises(OSError):

@@ -35,6 +35,8 @@ def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], fol
         if processor is not None:
             processor.save_pretrained(staged)
         _write_facts(staged, parts)
+        for path in staged.glob("*.safetensors"):
+            shutil.copymode(staged / FACTS_FILE, path)  # safetensors leaves it private.
         flush(staged)
         # Nothing loads without config.json, so a mix of two models is never taken for one.
         for path in [target / "config.json", *(path for pattern in WEIGHT_FILES for path in target.glob(pattern))]:
