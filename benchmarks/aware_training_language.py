@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="its first windows calibrate, and the next ones train")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--bits", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=180, help="of one window each")
+    parser.add_argument("--steps", type=int, default=150, help="of one window each")
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--learning-rate", type=float, default=3e-4)
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop with a checkpoint after so many")
