@@ -23,7 +23,9 @@ LOGITS_WEIGHT = 0.1  # Logits are several times the size of hidden states.
 
 
 def sparse_trainer(options: Any, **shared: Any) -> Any:
-    model, teacher = (AutoModelForSequenceClassification.from_pretrained(options.teacher) for _ in range(2))
+    model, teacher = map(
+        AutoModelForSequenceClassification.from_pretrained, (options.start or options.teacher, options.teacher)
+    )
     model.get_input_embeddings().requires_grad_(False)
     blocks = [name for name, _ in model.named_modules() if name.split(".")[-2:-1] == ["layer"]]
     criterion = IntermediateLayersKnowledgeDistillationLossConfig(
@@ -32,6 +34,8 @@ def sparse_trainer(options: Any, **shared: Any) -> Any:
     pruning = WeightPruningConfig(
         pruning_type="sparse_gpt", pattern="4x1", target_sparsity=options.sparsity, op_names=blocks, num_samples=512
     )
+    if options.start:
+        pruning = WeightPruningConfig(pruning_type="pattern_lock", op_names=blocks)
     args = arguments(
         options.output / "checkpoints",
         num_train_epochs=options.epochs,
@@ -47,6 +51,7 @@ def sparse_trainer(options: Any, **shared: Any) -> Any:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--sparsity", type=float, default=0.8)
+    parser.add_argument("--start", help="the sparse-float of an earlier run, to train on with its zeros locked")
     parser.add_argument("--epochs", type=float, default=1.5)
     parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--minutes", type=float, default=float("inf"))
