@@ -81,7 +81,7 @@ def _choose_columns(rows: Sequence[Mapping[str, Any]], workflow: Workflow, needs
     else:
         others = [name for name in cells if name != label]
         texts = (
-            next(([names[name] for name in pair] for pair in PAIRS if names.keys() >= set(pair)), None)
+            next(([names[name] for name in pair] for pair in PAIRS if names.keys() >= set(pair)), [])
             or [name for name in others if is_prose(cells[name])]
             or [name for name in others if is_text_name(name, None)]
             or [name for name in others if any(map(words, cells[name]))][: 3 * (label is not None)]

@@ -45,7 +45,7 @@ class Models:
         self.config.label2id = {name: index for index, name in enumerate(labels.names)}
         self.config.problem_type = "regression" if labels.is_regression else "single_label_classification"
         self.config.pad_token_id = self.tokenizer.pad_token_id
-        options = self.own_options | {"config": self.config, "dtype": torch.float32}
+        options: dict[str, Any] = self.own_options | {"config": self.config, "dtype": torch.float32}
         if self.is_trained:
             return load_model(self.name, AutoModelForSequenceClassification, **options)
         model, found = AutoModelForSequenceClassification.from_pretrained(
