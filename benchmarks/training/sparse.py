@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from optimum.intel.neural_compressor.configuration.distillation import (
     DistillationConfig,
     IntermediateLayersKnowledgeDistillationLossConfig,
+    KnowledgeDistillationLossConfig,
 )
 from optimum.intel.neural_compressor.configuration.post_training import PostTrainingQuantConfig
 from optimum.intel.neural_compressor.configuration.pruning import WeightPruningConfig
@@ -18,6 +19,7 @@ from optimum.intel.neural_compressor.modeling import INCModelForSequenceClassifi
 from optimum.intel.neural_compressor.training.trainer import INCTrainer
 
 from .sentences import accuracy, arguments, make_parser, read_rows, train_a_piece
+from .student import with_spans
 
 LOGITS_WEIGHT = 0.1  # Logits are several times the size of hidden states.
 
@@ -28,12 +30,15 @@ def sparse_trainer(options: Any, **shared: Any) -> Any:
     )
     model.get_input_embeddings().requires_grad_(False)
     blocks = [name for name, _ in model.named_modules() if name.split(".")[-2:-1] == ["layer"]]
-    criterion = IntermediateLayersKnowledgeDistillationLossConfig(
+    criterion: Any = IntermediateLayersKnowledgeDistillationLossConfig(
         [*blocks, [("", "logits")]], loss_weights=[*[1.0] * len(blocks), LOGITS_WEIGHT]
     )
     pruning = WeightPruningConfig(
         pruning_type="sparse_gpt", pattern="4x1", target_sparsity=options.sparsity, op_names=blocks, num_samples=512
     )
+    if options.spans:
+        criterion = KnowledgeDistillationLossConfig(temperature=2, loss_weights=[0, 1])
+        shared["train_dataset"] = with_spans(shared["train_dataset"])
     if options.start:
         pruning = WeightPruningConfig(pruning_type="pattern_lock", op_names=blocks)
     args = arguments(
@@ -52,6 +57,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--sparsity", type=float, default=0.8)
     parser.add_argument("--start", help="the sparse-float of an earlier run, to train on with its zeros locked")
+    parser.add_argument("--spans", action="store_true", help="distil the logits alone, also on spans of sentences")
     parser.add_argument("--epochs", type=float, default=1.5)
     parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--minutes", type=float, default=float("inf"))
