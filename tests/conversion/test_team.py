@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,17 +6,14 @@ import torch
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from tests.conversion.ranks import CASES, quantize
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
+from tests.torchrun import run_two_ranks
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory, pytestconfig):
+def shared(tmp_path_factory):
     """What two processes saved, and what each of them noted."""
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, "-m", "tests.conversion.ranks", folder]
-    subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True, timeout=600)
+    run_two_ranks("tests.conversion.ranks", folder)
     return folder, [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
 
 

@@ -1,24 +1,17 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from optimum.intel.neural_compressor import INCModelForSequenceClassification
 from tests.tiny import logits_of, relative_error
+from tests.torchrun import run_two_ranks
 from tests.training.ranks import CASES, train
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory, pytestconfig):
+def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, "-m", "tests.training.ranks", folder]
-    subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True, timeout=600)
+    run_two_ranks("tests.training.ranks", folder)
     return folder
 
 

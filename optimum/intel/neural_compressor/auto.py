@@ -1,7 +1,6 @@
 """The `inc` method of Transformers' auto classes, and what a quantized model gains."""
 
 import copy
-import importlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +18,7 @@ from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
 from .checkpoint.writer import describe_model, write_folder
+from .configuration.aware_training import QuantizationAwareTrainingConfig
 from .configuration.inc_config import INCConfig
 from .configuration.neural_compressor import is_neural_compressors, translate
 from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
@@ -117,8 +117,7 @@ class INCHfQuantizer(HfQuantizer):
 def config_from_options(options: dict[str, Any]) -> Any:
     """The config whose `to_dict()` is `options`."""
     if options.get("approach") == INCQuantizationMode.AWARE_TRAINING.value:
-        module = importlib.import_module(".configuration.aware_training", __package__)
-        return module.QuantizationAwareTrainingConfig(**{key: options[key] for key in options.keys() - {"approach"}})
+        return QuantizationAwareTrainingConfig(**{key: options[key] for key in options.keys() - {"approach"}})
     return (PostTrainingQuantConfig if "approach" in options else INCWeightQuantizationConfig)(**options)
 
 

@@ -17,7 +17,7 @@ from .auto import finish_quantized
 from .checkpoint.old_int8 import OldWeights, read_old_weights
 from .checkpoint.old_pickle import UnsupportedFile, read_state
 from .checkpoint.report import LayerRecord, Report
-from .checkpoint.weight_files import find_file
+from .checkpoint.weight_files import find_file, renamer
 from .configuration.post_training import PostTrainingQuantConfig
 from .conversion.int8.group import WORDS
 from .conversion.sites import NARROWEST_TABLE, Site, find_sites
@@ -25,7 +25,6 @@ from .kernels.backends import pack
 from .nn.layers import find_holder, install, parameters_with_names
 from .nn.tensor import MatrixTensor
 from .notices import say_once
-from .tasks import renamer
 from .text.tokenizer import find_tokenizer
 from .weight import Rounding, is_finite
 

@@ -2,16 +2,12 @@
 
 import copy
 import inspect
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 from transformers.models.auto.auto_factory import _get_model_class
 
-from .checkpoint.weight_files import WeightFile
+from .checkpoint.weight_files import WeightFile, renamer
 
 # Their heads have one name, so the weights can't tell them apart.
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForMultipleChoice")
@@ -52,12 +48,6 @@ def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> N
         head = key.partition(".")[0]
         if head != model.base_model_prefix and head not in present and key not in model.all_tied_weights_keys:
             raise _other_task(name, config, f"it lacks {key} of {architecture.__name__}")
-
-
-def renamer(model: Any) -> Callable[[str], str]:
-    """From a weight's name in a file to its name in this version of Transformers."""
-    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    return lambda name: reduce(lambda key, rule: rule.rename_source_key(key)[0], rules, name)
 
 
 def pooler_options(architecture: Any, file: WeightFile | None) -> dict[str, bool]:

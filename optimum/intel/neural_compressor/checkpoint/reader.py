@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
 from ..kernels.backends import pack
 from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
@@ -22,7 +20,7 @@ from ..weight import Rounding, is_finite
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
-from .weight_files import is_optional
+from .weight_files import is_optional, renamer
 
 
 class Reader:
@@ -85,13 +83,11 @@ class Reader:
     def _match_names(self, model: Any) -> dict[str, list[str]]:
         """Each stored name, with the names of its parameter in this model."""
         own = {name: names for _, names in parameters_with_names(model) for name in names}
-        renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+        rename = renamer(model)
         base = f"{model.base_model_prefix}."
         matched = {}
         for stored_name in self.manifest.weights:
-            renamed = stored_name  # A later Transformers may call the module something else.
-            for rule in renamings:
-                renamed = rule.rename_source_key(renamed)[0]
+            renamed = rename(stored_name)  # A later Transformers may call the module something else.
             spellings = [stored_name, renamed, renamed.removeprefix(base), base + renamed]
             if name := next((name for name in spellings if name in own), None):
                 matched[stored_name] = own[name]

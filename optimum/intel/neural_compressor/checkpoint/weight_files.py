@@ -3,11 +3,15 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
 # In the order in which Transformers looks.
@@ -33,6 +37,12 @@ class WeightFile:
         except (SafetensorError, ValueError, KeyError, TypeError):
             pass
         return None
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From a weight's name in a file to its name in this version of Transformers."""
+    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    return lambda name: reduce(lambda key, rule: rule.rename_source_key(key)[0], rules, name)
 
 
 def is_optional(key: str) -> bool:
