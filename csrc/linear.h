@@ -22,6 +22,7 @@ inline int64_t rows_in_pass(int64_t left) {
 struct Linear {
   Weight weight;
   Vector bias;
+  const int32_t* order;  // [inputs]: the input of each column, or null. Only a decoder's blocks read it.
 };
 
 // What is done to activations. Mirrored by weight.py.

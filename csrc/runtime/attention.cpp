@@ -31,11 +31,8 @@ class Attention {
     if (step_.tokens > 1) remember_all();
     if (!wanted.rows) return;
     attend_all(wanted);
-    prefetch_start(layer_.out.weight, pass_.member);
-    const Activations room = pass_.space.outer.view(layer_.out.weight, pass_.decoder.rounded, wanted.rows);
     const Activations x =
-        stage_rows(pass_.kernels, pass_.member, room, layer_.heads * size_, pass_.own_row(),
-                   [&](const Activations&, int64_t row, float* values) { merge(wanted.first + row, values); });
+        wanted.stage_for(layer_.out, [&](int64_t row, float* values) { merge(wanted.first + row, values); });
     wanted.add_branch(layer_.attention_out_norm, layer_.residual_scale, [&](int64_t panel, const auto& add) {
       alignas(64) float sums[kMaxRows * kPanel];
       multiply(pass_.kernels, layer_.out, panel, x, sums);
@@ -60,7 +57,7 @@ class Attention {
 
   void project() const {
     const Linear* const parts = layer_.projections;
-    const Activations x = pass_.stage_normed(layer_.attention_norm, parts[0].weight);
+    const Activations x = pass_.stage_normed(layer_.attention_norm, parts[0]);
     const int64_t panels = parts[0].weight.panels() + parts[1].weight.panels() + parts[2].weight.panels();
     pass_.member.share(panels, [&](int64_t panel) {
       alignas(64) float sums[kMaxRows * kPanel];

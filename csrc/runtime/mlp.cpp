@@ -21,6 +21,28 @@ void choose_experts(const Layer& layer, int32_t row, float* scores, Assignment* 
     chosen[index].weight /= layer.renormalize ? chosen_total : total;
 }
 
+// Stages each share's rows for one layer of its MLP. source(place) gives the row at a place among all assignments.
+template <class Source>
+void stage_shares(const Pass& pass, const Share* shares, int64_t share_count, Linear Mlp::* layer, const Activations& x,
+                  const Source& source) {
+  const int64_t tiles = ceil_div(pass.rows, kTileRows);
+  pass.member.share(share_count * tiles, [&](int64_t item) {
+    const Share& share = shares[item / tiles];
+    const Linear& linear = share.mlp->*layer;
+    const int64_t first = item % tiles * kTileRows;
+    float* const values = pass.own_row();
+    std::fill(values + linear.weight.inputs, values + x.width, 0.f);
+    for (int64_t row = first; row < std::min(share.count, first + kTileRows); ++row) {
+      Pass::gather(linear, source(share.first + row), values);
+      stage_values(pass.kernels, values, x.part(share.first, share.count), row, 0, x.width);
+    }
+  });
+}
+
+bool reorders_inner(const Layer& layer) {
+  return std::any_of(layer.mlps, layer.mlps + layer.experts, [](const Mlp& mlp) { return mlp.down.order; });
+}
+
 // Fills the workspace's shares and assignments, and stages each expert's rows.
 Activations route(const Pass& pass, const Layer& layer) {
   Workspace& space = pass.space;
@@ -49,19 +71,12 @@ Activations route(const Pass& pass, const Layer& layer) {
     }
   });
   const Activations x = space.outer.view(layer.mlps->gate.weight, pass.decoder.rounded, count);
-  pass.member.share(space.share_count, [&](int64_t index) {
-    const Share& share = space.shares.data()[index];
-    float* const values = pass.own_row();
-    std::fill(values + width, values + x.width, 0.f);
-    for (int64_t row = 0; row < share.count; ++row) {
-      std::copy_n(normed + assignments[share.first + row].row * width, width, values);
-      stage_values(pass.kernels, values, x.part(share.first, share.count), row, 0, x.width);
-    }
-  });
+  stage_shares(pass, space.shares.data(), space.share_count, &Mlp::gate, x,
+               [&](int64_t place) { return normed + assignments[place].row * width; });
   return x;
 }
 
-// Gate, up and activation for one block of the inner width, which goes straight into the stage of `down`.
+// Gate, up and activation for one block of the inner width, which goes straight into `inner`.
 void expand(const Pass& pass, const Layer& layer, const Mlp& mlp, int64_t first, int64_t count, const Activations& x,
             const Activations& inner) {
   constexpr int kPanels = kMaxBlock / kPanel;
@@ -86,6 +101,10 @@ void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, int t
   const int64_t count = rows * layer.chosen_experts;
   space.outer.reserve(layer.mlps->gate.weight, decoder.rounded, std::max(count, stage_room(rows, threads)));
   space.inner.reserve(layer.mlps->down.weight, decoder.rounded, count);
+  if (const int64_t inner_width = layer.mlps->down.weight.padded_inputs(); reorders_inner(layer)) {
+    space.expanded.reserve(count * inner_width);
+    space.row_room = std::max(space.row_room, inner_width);
+  }
   if (!layer.router.data) return;
   space.normed.reserve(rows * decoder.width);
   space.scores.reserve(rows * layer.experts);
@@ -97,20 +116,27 @@ void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, int t
 void run_mlp(const Pass& pass, const Layer& layer) {
   const Workspace& space = pass.space;
   const bool mixture = layer.router.data;
-  const Activations x = mixture ? route(pass, layer) : pass.stage_normed(layer.mlp_norm, layer.mlps->gate.weight);
+  const Activations x = mixture ? route(pass, layer) : pass.stage_normed(layer.mlp_norm, layer.mlps->gate);
   const Share everything = {layer.mlps, 0, pass.rows};
   const Share* const shares = mixture ? space.shares.data() : &everything;
   const int64_t share_count = mixture ? space.share_count : 1;
 
   const Activations inner = space.inner.view(layer.mlps->down.weight, pass.decoder.rounded, x.rows);
+  // A block of `down` in another order needs values from all over the width, so those stay float until all are known.
+  const bool reorders = reorders_inner(layer);
+  const Activations expanded = reorders ? Activations{x.rows, inner.width, inner.block, space.expanded.data()} : inner;
   const int64_t blocks = ceil_div(inner.width, kMaxBlock);
   pass.member.share(share_count * blocks, [&](int64_t item) {
     const Share& share = shares[item / blocks];
     const int64_t first = item % blocks * kMaxBlock;
     expand(pass, layer, *share.mlp, first, std::min<int64_t>(kMaxBlock, inner.width - first),
-           x.part(share.first, share.count), inner.part(share.first, share.count));
+           x.part(share.first, share.count), expanded.part(share.first, share.count));
   });
   prefetch_start(shares->mlp->down.weight, pass.member);
+  if (reorders) {
+    stage_shares(pass, shares, share_count, &Mlp::down, inner,
+                 [&](int64_t place) { return expanded.floats + place * inner.width; });
+  }
   pass.add_branch(layer.mlp_out_norm, layer.residual_scale, [&](int64_t panel, const auto& add) {
     alignas(64) float sums[kMaxRows * kPanel];
     for (const Share* share = shares; share < shares + share_count; ++share) {

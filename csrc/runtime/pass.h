@@ -28,7 +28,8 @@ struct Workspace {
   Scratch<Assignment> choices, assignments;
   Scratch<Share> shares;
   int64_t share_count;
-  Scratch<float> own_rows;  // [members, row_room]
+  Scratch<float> expanded;  // [assignments, inner width], for a `down` that takes its inputs in another order.
+  Scratch<float> own_rows;  // [members, 2, row_room]
   int64_t row_room;
 };
 
@@ -42,15 +43,29 @@ struct Pass {
 
   const DecoderKernels& ops() const { return *kernels.decoder; }
   float* hidden(int64_t row) const { return step.hidden + (first + row) * decoder.width; }
-  float* own_row() const { return space.own_rows.data() + member.index * space.row_room; }
+  float* own_row() const { return space.own_rows.data() + 2 * member.index * space.row_room; }
 
-  // Normalizes the hidden states, and stages them for `weight`.
-  Activations stage_normed(const Norm& norm, const Weight& weight) const {
-    prefetch_start(weight, member);
-    return stage_rows(kernels, member, space.outer.view(weight, decoder.rounded, rows), decoder.width, own_row(),
-                      [&](const Activations&, int64_t row, float* values) {
-                        ops().normalize(norm, hidden(row), decoder.width, values);
+  // Copies a row's inputs into the order of the layer's columns.
+  static void gather(const Linear& linear, const float* __restrict from, float* __restrict to) {
+    if (!linear.order) return void(std::copy_n(from, linear.weight.inputs, to));
+    for (int64_t column = 0; column < linear.weight.inputs; ++column) to[column] = from[linear.order[column]];
+  }
+
+  // Stages the rows that fill(row, values) writes, for `linear`.
+  template <class Fill>
+  Activations stage_for(const Linear& linear, const Fill& fill) const {
+    prefetch_start(linear.weight, member);
+    return stage_rows(kernels, member, space.outer.view(linear.weight, decoder.rounded, rows), linear.weight.inputs,
+                      own_row(), [&](const Activations&, int64_t row, float* values) {
+                        if (!linear.order) return fill(row, values);
+                        fill(row, values + space.row_room);
+                        gather(linear, values + space.row_room, values);
                       });
+  }
+
+  Activations stage_normed(const Norm& norm, const Linear& linear) const {
+    return stage_for(linear,
+                     [&](int64_t row, float* values) { ops().normalize(norm, hidden(row), decoder.width, values); });
   }
 
   // Adds a branch to the hidden states, through `norm` if there is one.

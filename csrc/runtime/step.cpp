@@ -13,7 +13,7 @@ void reserve(const Decoder& decoder, const Step& step, int threads, Workspace& s
   }
   if (step.logits) space.outer.reserve(decoder.head.weight, decoder.head_rounding, stage_room(2 * rows, threads));
   space.branch.reserve(rows * decoder.width);
-  space.own_rows.reserve(threads * space.row_room);
+  space.own_rows.reserve(2 * threads * space.row_room);
 }
 
 bool is_kept(const Step& step, int64_t row) { return row % step.tokens >= step.tokens - step.kept; }

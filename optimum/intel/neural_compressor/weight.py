@@ -153,6 +153,8 @@ class QuantizedWeight:
     scales: torch.Tensor  # float [outputs, groups]
     zero_points: torch.Tensor | None  # uint8 [outputs, groups]; None if symmetric
     input_scales: InputScales = field(default_factory=InputScales)
+    # int32 [inputs]: the input that each column of the codes is for, where a group's inputs are scattered.
+    input_order: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         # Native code trusts these shapes.
@@ -167,10 +169,16 @@ class QuantizedWeight:
             check_tensor("the zero points", self.zero_points, (self.outputs, groups), torch.uint8)
         if (multipliers := self.input_scales.multipliers) is not None:
             check_tensor("the multipliers of the inputs", multipliers, (self.inputs,), torch.float32)
+        if (order := self.input_order) is not None:
+            check_tensor("the places of the inputs", order, (self.inputs,), torch.int32)
+            if not torch.equal(order.sort().values, torch.arange(self.inputs, dtype=order.dtype, device=order.device)):
+                raise ValueError("the order of its inputs does not name each input once")
 
     def check_rounding(self, rounding: Rounding) -> None:
         if rounding.is_whole and (self.scheme.bits, self.scheme.group_size) != (8, WHOLE_ROW):
             raise ValueError(f"{rounding.name} rounding needs 8 bits and one group a row, not {self.scheme}")
+        if rounding.is_whole and self.input_order is not None:
+            raise ValueError(f"{rounding.name} rounding takes its inputs in their own order")
         if (self.input_scales.scale is not None) != (rounding == Rounding.STATIC):
             raise ValueError("only STATIC rounding has a scale for its inputs, and it must")
         if self.input_scales.multipliers is not None and not rounding.is_whole:
@@ -188,7 +196,7 @@ class QuantizedWeight:
         return len(self.words)
 
     def codes(self) -> torch.Tensor:
-        """uint8 [outputs, inputs]"""
+        """uint8 [outputs, inputs], with the columns as `input_order` has them."""
         return unpack_bits(self.words, self.scheme.bits, self.inputs)
 
     def select(self, rows: slice | torch.Tensor) -> "QuantizedWeight":
@@ -200,7 +208,13 @@ class QuantizedWeight:
         values = self.codes().float().unflatten(1, (self.scales.shape[1], -1))
         values -= self.scheme.middle_code if self.zero_points is None else self.zero_points[..., None]
         values = values.mul_(self.scales[..., None]).flatten(1)
+        values = values if self.input_order is None else in_input_order(values, self.input_order)
         return values if self.input_scales.multipliers is None else values.mul_(self.input_scales.multipliers)
+
+
+def in_input_order(columns: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Puts each of the stored columns at the place of its input."""
+    return columns[..., order.argsort().to(columns.device)]
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -34,7 +34,7 @@ class Vector(ctypes.Structure):
 
 
 class Linear(ctypes.Structure):
-    _fields_ = fields((Weight, "weight"), (Vector, "bias"))
+    _fields_ = fields((Weight, "weight"), (Vector, "bias"), (c_void_p, "order"))
 
 
 class Projection(ctypes.Structure):

@@ -50,6 +50,7 @@ def _describe_attention(layer: Layer, attention: Any, calls: list[Call], parts: 
     fits = key_heads > 0 and heads % key_heads == 0 and outputs in (sizes, [sum(sizes)])
     fits = fits and (out.weight.inputs, out.weight.outputs) == (heads * size, width)
     require(fits and _take_same_rows(projections, width), "the shapes of its attention are unusual")
+    _require_one_order(projections)
     require(
         size % LANES == 0 and size <= MAX_HEAD_SIZE, f"its head size is not a multiple of {LANES} up to {MAX_HEAD_SIZE}"
     )
@@ -104,6 +105,13 @@ def _check_mlp(mlp: Mlp, first: Mlp, width: int) -> None:
     fits = all(linear.weight.outputs == (2 * inner if mlp.up_panel else inner) for linear in expanding)
     fits = fits and mlp.down.weight.outputs == width and _take_same_rows([mlp.down, first.down], inner)
     require(fits and _take_same_rows([*expanding, first.gate], width), "the shapes of its MLP are unusual")
+    _require_one_order(expanding)
+
+
+def _require_one_order(linears: list[Linear]) -> None:
+    require(
+        len({each.order for each in linears}) == 1, "layers that read the same inputs take them in different orders"
+    )
 
 
 def _take_same_rows(linears: list[Linear], inputs: int) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..kernels.library import TYPE_CODES, Linear, Projection, Vector
 from ..kernels.native import NativeMatrix
+from ..kernels.ordered import OrderedMatrix
 from ..kernels.sparse import SparseMatrix
 from ..nn.layers import QuantizedConv1D, QuantizedLinear
 from ..weight import Rounding
@@ -34,7 +35,17 @@ def is_projection(module: nn.Module) -> bool:
 
 
 def is_packed(module: Any) -> bool:
-    return type(module) in (QuantizedLinear, QuantizedConv1D) and isinstance(module.weight.matrices[0], OnKernels)
+    is_quantized = type(module) in (QuantizedLinear, QuantizedConv1D)
+    return is_quantized and isinstance(_columns(module.weight.matrices[0]), OnKernels)
+
+
+def is_ordered(module: Any) -> bool:
+    """Only a decoder's blocks put their inputs in order natively."""
+    return isinstance(module.weight.matrices[0], OrderedMatrix)
+
+
+def _columns(matrix: Any) -> Any:
+    return matrix.inner if isinstance(matrix, OrderedMatrix) else matrix
 
 
 class Parts:
@@ -44,6 +55,7 @@ class Parts:
         self.matrices: list[OnKernels] = []
         self.parameters: list[torch.Tensor] = []
         self._storages: list[torch.Tensor] = []
+        self._orders: dict[bytes, torch.Tensor] = {}
 
     def vector(self, parameter: torch.Tensor | None, *shape: int) -> Vector:
         if parameter is None:
@@ -57,9 +69,12 @@ class Parts:
         return Vector(parameter.data_ptr(), TYPE_CODES[parameter.dtype])
 
     def matrix(self, matrix: Any, bias: torch.Tensor | None = None) -> Linear:
-        require(isinstance(matrix, OnKernels), "some of its layers are not on our kernels")
-        self.matrices.append(matrix)
-        return Linear(matrix.struct, self.vector(bias, matrix.outputs))
+        columns, order = _columns(matrix), None
+        require(isinstance(columns, OnKernels), "some of its layers are not on our kernels")
+        self.matrices.append(columns)
+        if columns is not matrix:  # Equal orders get one address.
+            order = self._orders.setdefault(matrix.order.numpy().tobytes(), matrix.order).data_ptr()
+        return Linear(columns.struct, self.vector(bias, matrix.outputs), order)
 
     def linear(self, module: Any) -> Linear:
         require(is_packed(module), "some layers of its blocks are float, or have code of their own")
@@ -67,6 +82,7 @@ class Parts:
 
     def projection(self, module: Any) -> Projection:
         linear = self.linear(module)
+        require(not is_ordered(module), "a layer takes its inputs in another order (act-order)")
         projection = self.matrices[-1].projection()
         require(projection.rounding != Rounding.TWICE, "a layer rounds its inputs twice")
         projection.linear = linear

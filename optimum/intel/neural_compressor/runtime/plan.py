@@ -10,7 +10,7 @@ from ..text.tokenizer import context_length
 from ..weight import Rounding
 from .blocks import describe_block
 from .cache import NativeLayer
-from .parts import Parts, is_norm, is_packed, require
+from .parts import Parts, is_norm, is_ordered, is_packed, require
 from .rotary import RotaryTable
 from .step import PreparedStep
 from .structs import Decoder, Layer
@@ -59,7 +59,7 @@ class Plan:
         require(max(roundings) < Rounding.TOKEN, "its activations are static, or have one scale a token")
         require(roundings in ({Rounding.NONE}, {Rounding.ONCE}), "its layers round their activations in different ways")
         self.decoder.rounded = roundings.pop()
-        head = self.head.weight.matrices[0] if is_packed(self.head) else None
+        head = self.head.weight.matrices[0] if is_packed(self.head) and not is_ordered(self.head) else None
         if head and head.inputs == self.width and head.rounding < Rounding.TOKEN:
             self.decoder.head = self.parts.linear(self.head)
             self.decoder.head_rounding = self.parts.matrices[-1].rounding
