@@ -1,7 +1,8 @@
-"""Builds csrc/ into one shared library with a C interface. It needs neither torch nor Python's headers."""
+"""Builds csrc/ into one shared library with a C interface. It needs no torch, OpenMP or Python headers."""
 
 import os
-import tempfile
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,11 +10,10 @@ from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
-from setuptools.errors import CompileError
 
 PACKAGE = "optimum.intel.neural_compressor"
 HOOK = "_optimum_inc_hook"
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-w"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-w"]
 
 
 class BuildKernels(build_ext):
@@ -24,25 +24,26 @@ class BuildKernels(build_ext):
         return []
 
     def build_extension(self, ext: Extension) -> None:
-        openmp = ["-fopenmp"] if self.has_openmp() else []
+        target = self.get_ext_fullpath(ext.name)
+        if sysconfig.get_platform() == "win-amd64":
+            self.build_with_zig(ext.sources, target)
+            return
 
         def compile_one(source: str) -> str:
-            return self.compiler.compile([source], self.build_temp, extra_postargs=FLAGS + openmp)[0]
+            return self.compiler.compile([source], self.build_temp, extra_postargs=FLAGS)[0]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, ext.sources))
-        target = self.get_ext_fullpath(ext.name)
-        self.compiler.link_shared_object(objects, target, extra_postargs=openmp, target_lang="c++")
+        self.compiler.link_shared_object(objects, target, target_lang="c++")
 
-    def has_openmp(self) -> bool:
-        with tempfile.TemporaryDirectory() as folder:
-            source = Path(folder, "openmp.cpp")
-            source.write_text("#include <omp.h>\n")
-            try:
-                self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
-            except CompileError:
-                return False
-        return True
+    def build_with_zig(self, sources: list[str], target: str) -> None:
+        """MSVC has no vector types, and MinGW's GCC misaligns them on the stack. pip can fetch Zig's clang."""
+        built = os.path.join(self.build_temp, "libinc.dll")
+        self.mkpath(self.build_temp)
+        self.mkpath(os.path.dirname(target))
+        compiler = [sys.executable, "-m", "ziglang", "c++", "-target", "x86_64-windows-gnu"]
+        self.spawn([*compiler, *FLAGS, "-shared", "-s", *sources, "-o", built])
+        self.copy_file(built, target)
 
 
 class BuildWithHook(build_py):
@@ -69,7 +70,8 @@ setup(
             f"{PACKAGE}.kernels.libinc",
             sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
             depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
-            optional=True,  # Without a compiler the package runs on PyTorch's ops, and says so.
+            # Without a compiler the package runs on PyTorch's ops, and says so. A wheel for others must not.
+            optional=os.environ.get("OPTIMUM_INC_REQUIRE_KERNELS") != "1",
         )
     ],
     cmdclass={"build_ext": BuildKernels, "build_py": BuildWithHook, "bdist_wheel": AnyPythonWheel},

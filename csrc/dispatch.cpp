@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "kernels.h"
+#include "openmp.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -77,12 +78,7 @@ INC_EXPORT const char* inc_isa_name(int index) { return kVariants[index].name; }
 INC_EXPORT int inc_isa_supported(int index) { return kVariants[index].supported(); }
 INC_EXPORT void inc_isa_select(int index) { active = kVariants[index].kernels; }
 
-INC_EXPORT int inc_threaded() {
-#ifdef _OPENMP
-  return 1;
-#else
-  return 0;
-#endif
-}
+// Until this is called, the kernels run on one thread.
+INC_EXPORT void inc_use_openmp(const OpenMp* runtime) { openmp = *runtime; }
 
 }  // namespace inc

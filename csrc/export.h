@@ -2,7 +2,11 @@
 // Callers check shapes and types; nothing here does.
 #pragma once
 
+#ifdef _WIN32
+#define INC_EXPORT extern "C" __declspec(dllexport)
+#else
 #define INC_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 #define INC_INLINE inline __attribute__((always_inline))
 #define INC_UNROLL _Pragma("GCC unroll 16")
 

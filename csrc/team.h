@@ -1,4 +1,4 @@
-// Threads. They come from the OpenMP runtime that torch loaded, so that only one pool spins.
+// How threads share the work of one call.
 #pragma once
 
 #include <algorithm>
@@ -7,9 +7,7 @@
 #include <thread>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include "openmp.h"
 
 namespace inc {
 
@@ -75,16 +73,13 @@ class Member {
 template <class Body>
 void run_team(int threads, const Body& body) {
   Team team(threads);
-#ifdef _OPENMP
-  if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-    {
-      Member member(team, omp_get_thread_num(), omp_get_num_threads());
+  if (threads > 1 && openmp.is_bound()) {
+    auto join = [&] {
+      Member member(team, openmp.thread_index(), openmp.thread_count());
       body(member);
-    }
-    return;
+    };
+    return openmp.run([](void* task) { (*static_cast<decltype(join)*>(task))(); }, &join, threads);
   }
-#endif
   Member alone(team, 0, 1);
   body(alone);
 }

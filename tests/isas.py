@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 
 @functools.cache
 def emulated_library():
-    command = ["c++", "-std=c++17", "-O1", "-w", "-Wno-psabi", "-fPIC", "-fopenmp", "-fvisibility=hidden"]
+    command = ["c++", "-std=c++17", "-O1", "-w", "-Wno-psabi", "-fPIC", "-fvisibility=hidden"]
     emulation = ["-mavx2", "-mfma", "-mf16c", "-DINC_EMULATED", "-include", ROOT / "tests/kernels/emulation.h"]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
 

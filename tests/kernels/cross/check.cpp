@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "../../../csrc/openmp.h"
 #include "../../../csrc/runtime/encoder.h"
 
 using namespace inc;
@@ -16,6 +17,10 @@ int inc_isa_count();
 const char* inc_isa_name(int);
 int inc_isa_supported(int);
 void inc_isa_select(int);
+void inc_use_openmp(const OpenMp*);
+int omp_get_thread_num();
+int omp_get_num_threads();
+void GOMP_parallel(OpenMp::Task, void*, unsigned, unsigned);
 int inc_pack(const Weight*, uint32_t*, uint8_t*, uint8_t*, int);
 int inc_linear(const Weight*, const uint8_t*, const void*, void*, int64_t, int, int, int);
 int inc_project(const Projection*, const float*, float*, int64_t, int);
@@ -159,6 +164,8 @@ static void check_elementwise(const DecoderKernels& kernels) {
 }
 
 int main(int count, char** arguments) {
+  const OpenMp runtime{omp_get_thread_num, omp_get_num_threads, GOMP_parallel};
+  inc_use_openmp(&runtime);
   for (int index = 0; index < inc_isa_count(); ++index) best = inc_isa_supported(index) ? index : best;
   for (int round = 0; round < 200; ++round) {
     check_blocks();

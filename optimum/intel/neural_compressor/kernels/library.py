@@ -3,14 +3,16 @@
 import ctypes
 import functools
 import os
+import sys
 from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-import torch  # Before the library, which then finds torch's OpenMP runtime already loaded.
+import torch
 
 from ..notices import say_once
 from ..weight import FLOAT_TYPES
+from .openmp import torch_openmp
 
 PATH = Path(__file__).with_name("libinc.so")
 ISA_VARIABLE = "OPTIMUM_INC_ISA"
@@ -53,6 +55,7 @@ class Geometry(ctypes.Structure):
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "inc_isa_name": (c_char_p, [c_int]),
+    "inc_use_openmp": (None, [c_void_p]),
     "inc_packed_bytes": (c_int64, [c_void_p]),
     "inc_pack": (c_int, [c_void_p] * 4 + [c_int]),
     "inc_unpack": (c_int, [c_void_p] * 4 + [c_int]),
@@ -74,7 +77,9 @@ class Library:
             function.restype, function.argtypes = result, arguments
         self.isas = [self.c.inc_isa_name(index).decode() for index in range(self.c.inc_isa_count())]
         self.supported_isas = [name for index, name in enumerate(self.isas) if self.c.inc_isa_supported(index)]
-        self.threaded = bool(self.c.inc_threaded())
+        self.openmp = torch_openmp()
+        if self.openmp:
+            self.c.inc_use_openmp(ctypes.byref(self.openmp))
         self.select(os.environ.get(ISA_VARIABLE) or self.supported_isas[-1])
 
     def select(self, isa: str) -> None:
@@ -91,10 +96,10 @@ class Library:
 def load() -> Library:
     """Raises OSError if the library was not built, or can't be opened."""
     library = Library(PATH)
-    if library.threaded:
+    if not library.openmp:
+        say_once("the kernels run on one thread, because this build of torch has no OpenMP runtime that they can use.")
+    elif sys.platform != "win32":
         os.register_at_fork(after_in_child=_leave_threads_behind)
-    else:
-        say_once("the kernels run on one thread, because the compiler that built them had no OpenMP.")
     return library
 
 
