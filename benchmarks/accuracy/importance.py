@@ -7,15 +7,17 @@ import gguf
 import numpy as np
 import torch
 
-from benchmarks.conversion.gguf_f16 import finish, tensor_names
+from optimum.intel.neural_compressor.checkpoint.gguf.families import family_of
+from optimum.intel.neural_compressor.checkpoint.gguf.tensors import gguf_name
+from optimum.intel.neural_compressor.checkpoint.gguf.writer import finish
 
 
 @torch.inference_mode()
 def write_importance(model: Any, windows: torch.Tensor, dataset: str, path: Path) -> None:
     """For each linear layer of the blocks, the sums of its squared inputs. `llama-imatrix` leaves the head out too."""
-    names = tensor_names(model.config)
+    family = family_of(model.config)
     layers = {
-        layer: f"{names.get_name(name)}.weight"
+        layer: gguf_name(family, model.config, f"{name}.weight")
         for name, layer in model.model.named_modules(prefix="model")
         if isinstance(layer, torch.nn.Linear)
     }
@@ -30,7 +32,7 @@ def write_importance(model: Any, windows: torch.Tensor, dataset: str, path: Path
     for hook in hooks:
         hook.remove()
 
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(None, family.name)
     writer.add_type("imatrix")
     writer.add_array("imatrix.datasets", [dataset])
     writer.add_uint32("imatrix.chunk_count", len(windows))
@@ -38,4 +40,4 @@ def write_importance(model: Any, windows: torch.Tensor, dataset: str, path: Path
     for layer, name in layers.items():
         writer.add_tensor(f"{name}.in_sum2", sums[layer].numpy())
         writer.add_tensor(f"{name}.counts", np.full((1, 1), windows.numel(), dtype=np.float32))
-    finish(writer)
+    finish(writer, path)

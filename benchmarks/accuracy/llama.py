@@ -14,7 +14,9 @@ from benchmarks.accuracy.entry import Duration, Job, Record, load_float
 from benchmarks.accuracy.importance import write_importance
 from benchmarks.commands import run
 from benchmarks.conversion.cache import cached
-from benchmarks.conversion.gguf_f16 import tensor_names, unpair_rotary_rows, write_f16
+from benchmarks.conversion.gguf_f16 import write_f16
+from optimum.intel.neural_compressor.checkpoint.gguf.families import family_of
+from optimum.intel.neural_compressor.checkpoint.gguf.tensors import added_value, gguf_name, row_order
 
 MODEL_NAME = "model.gguf"
 
@@ -31,7 +33,7 @@ class LlamaCpp:
         return f"llama.cpp {self.file_type}"
 
     def check(self, job: Job) -> None:
-        tensor_names(AutoConfig.from_pretrained(job.source))
+        family_of(AutoConfig.from_pretrained(job.source))
         _program(job)
         job.calibration_windows()
 
@@ -47,14 +49,12 @@ class LlamaCpp:
 
     def load(self, job: Job, folder: Path) -> Any:
         model = load_float(job.source)
-        names = tensor_names(model.config)
+        family = family_of(model.config)
         stored = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / MODEL_NAME).tensors}
         for name, parameter in model.named_parameters():
-            tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+            tensor = stored[gguf_name(family, model.config, name)]
             values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-            if ".q_proj." in name or ".k_proj." in name:
-                values = unpair_rotary_rows(values, len(values) // model.config.head_dim)
-            parameter.copy_(values)
+            parameter[row_order(family, model.config, name, len(values))] = values - added_value(family, name)
         return model
 
 

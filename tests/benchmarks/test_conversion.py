@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from benchmarks.conversion.cache import cached
-from benchmarks.conversion.gguf_f16 import pair_rotary_rows
 from benchmarks.conversion.torch_int4 import round_weight
 from benchmarks.runners.torch_int4 import Int4Linear
 
@@ -17,10 +16,6 @@ def test_a_failed_conversion_leaves_nothing_and_a_finished_one_is_reused(tmp_pat
     assert not list(tmp_path.iterdir())
     cached(tmp_path / "model", lambda folder: (folder / "whole").touch())
     assert [path.name for path in cached(tmp_path / "model", fail).iterdir()] == ["whole"]
-
-
-def test_rotary_rows_are_paired_within_each_head():
-    assert pair_rotary_rows(torch.arange(8)[:, None], heads=2).flatten().tolist() == [0, 2, 1, 3, 4, 6, 5, 7]
 
 
 def test_pytorchs_op_reads_back_each_weight_within_half_a_step():

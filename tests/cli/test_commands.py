@@ -1,4 +1,4 @@
-"""generate, benchmark and env, and what all commands share."""
+"""generate, benchmark, export and env, and what all commands share."""
 
 import json
 import os
@@ -45,6 +45,12 @@ def test_benchmark_measures_both_models(inc, int4_folder, float_folder):
 
 def test_benchmark_prints_a_table(inc, int4_folder):
     assert "Decode, tokens a second" in inc("benchmark", "-m", int4_folder).out
+
+
+def test_export_writes_gguf_and_no_other_format(inc, int4_folder):
+    assert "--format onnx is not supported" in inc("export", "-m", int4_folder, "-o", "a", "--format", "onnx").error
+    assert "Run it: llama-cli -m a.gguf" in inc("export", "-m", int4_folder, "-o", "a.gguf", "--format", "gguf").out
+    assert os.listdir() == ["a.gguf"]
 
 
 def test_env_names_versions_and_the_kernel(inc):

@@ -125,6 +125,15 @@ class _Train(_Command):
         parser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help="in place of the recipe's own")
 
 
+class _Export(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        parser.description = "For llama.cpp: Llama, Mistral, Qwen 2 and 3, and Gemma 1 to 3."
+        _add_model(parser)
+        parser.add_argument("-o", "--output", required=True, help="the file to write, such as model.gguf")
+        parser.add_argument("--format", default="gguf", help="gguf")
+
+
 class INCCommand(BaseOptimumCLICommand):
     COMMAND = CommandInfo("inc", "Quantize models, and run them fast on CPUs.")
     SUBCOMMANDS = (
@@ -133,6 +142,7 @@ class INCCommand(BaseOptimumCLICommand):
         CommandInfo("evaluate", "Measure a language model's error against float.", _Evaluate),
         CommandInfo("benchmark", "Measure speed, load time and memory.", _Benchmark),
         CommandInfo("train", "Compress a text classifier while training it, by a recipe.", _Train),
+        CommandInfo("export", "Write a language model for another runtime.", _Export),
         CommandInfo("env", "Show versions, devices and the kernel in use.", _Command),
     )
 

@@ -34,21 +34,31 @@ def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0, stale: C
             raise ValueError(
                 f"{folder} is a mount point or the working folder, so it can't be replaced: give one inside it."
             )
+    check_room(folder, target, needed_bytes)
+    return target
+
+
+def check_room(given: str | os.PathLike[str], target: Path, needed_bytes: int) -> None:
+    """`target` is the real path of what the user has `given`."""
     nearest = _nearest_folder(target)
     try:
         os.rmdir(tempfile.mkdtemp(prefix=".optimum-inc-", dir=nearest))
     except OSError as error:
-        raise type(error)(f"{folder} can't be written: {error.strerror} in {nearest}.") from error
+        raise type(error)(f"{given} can't be written: {error.strerror} in {nearest}.") from error
     if (free := shutil.disk_usage(nearest).free) < needed_bytes:
-        raise OSError(f"{folder} needs {needed_bytes / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free.")
-    return target
+        raise OSError(f"{given} needs {needed_bytes / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free.")
+
+
+def scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
+    """On the disk of `target`, so that a rename can put its contents there."""
+    return tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=_nearest_folder(target))
 
 
 @contextmanager
 def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collection[str] = ()) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `folder` if all goes well. Files that the user added stay."""
     target = check_output(folder, needed_bytes, stale)
-    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=_nearest_folder(target)) as scratch:
+    with scratch_beside(target) as scratch:
         staged = Path(scratch, "new")
         staged.mkdir()
         yield staged

@@ -1,0 +1,1 @@
+"""Writing GGUF, the format of llama.cpp. It needs the `gguf` extra."""
