@@ -1,0 +1,25 @@
+"""`python -m benchmarks.charts` draws docs/charts/ anew. It measures nothing."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks.charts import error, speed
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+CHARTS = {"speed.png": speed, "error.png": error}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.charts", description="Draw the README's charts.")
+    parser.add_argument("--output", type=Path, default=DOCS / "charts", help="the folder to write")
+    folder = parser.parse_args(arguments).output
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, chart in CHARTS.items():
+        rows = chart.read(DOCS)
+        # A picture keeps its figures, so that a test can tell when the table has changed since.
+        chart.draw(rows).savefig(folder / name, dpi=150, metadata={"Description": json.dumps(rows)})
+
+
+if __name__ == "__main__":
+    main()
