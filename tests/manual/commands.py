@@ -10,6 +10,7 @@ import sys
 from string import Template
 from unittest import mock
 
+import gguf
 import pytest
 from torch.distributed.run import get_args_parser
 
@@ -102,6 +103,10 @@ def check_script(words):
     subprocess.run(["bash", "-n", ROOT / words[0]], check=True)
 
 
+def check_gguf(words):
+    assert gguf.GGUFReader(words[words.index("-m") + 1]).tensors
+
+
 RULES = {
     # These run.
     "optimum-cli": run_optimum_cli,
@@ -111,4 +116,6 @@ RULES = {
     "make": check_make,
     "pip install": check_extras,
     r"\S+\.sh": check_script,
+    # These are other projects' programs, which the tests don't install. What they are given must be there.
+    "llama-cli|llama-server": check_gguf,
 }
