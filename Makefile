@@ -8,7 +8,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= 2
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
-.PHONY: help install demo test test-cross test-llama-cpp lint format benchmark clean
+.PHONY: help install demo test test-cross test-ecosystem test-llama-cpp lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -28,6 +28,10 @@ test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qe
 	qemu-aarch64 -cpu cortex-a53 build/check-aarch64 scalar
 	qemu-x86_64 -cpu Nehalem build/check-x86_64 scalar
 	qemu-x86_64 -cpu Haswell,check=off build/check-x86_64 avx2
+
+test-ecosystem: install ## Install lm_eval and the needs of `transformers serve`, and run both on a quantized model
+	$(BIN)/pip install -q "lm_eval[hf]" "transformers[serving]"
+	$(BIN)/python -m pytest -q tests/ecosystem $(ARGS)
 
 # Needs llama.cpp's programs on the PATH.
 test-llama-cpp: install ## Run exported GGUF files in llama.cpp, and compare logits and token ids

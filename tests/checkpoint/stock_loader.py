@@ -1,11 +1,13 @@
 """Loads each folder in the one given with Transformers alone, and stores its logits or its error."""
 
+import os
 import sys
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
+os.environ["OPTIMUM_INC_AUTOLOAD"] = "0"
 root, results = Path(sys.argv[1]), {}
 ids = torch.load(root / "ids.pt")
 for folder in filter(Path.is_dir, root.iterdir()):

@@ -40,11 +40,16 @@ class NativeForward(PlannedForward):
     def _call_obstacle(self, given: dict[str, Any]) -> str | None:
         if obstacle := self.common_obstacle(given, self.model.config):
             return obstacle
-        if others := given.keys() - SERVED:
+        if others := given.keys() - SERVED - {"tokenizer"}:  # `generate` passes it on, and no model reads it.
             return f"it was given {', '.join(sorted(others))}"
         cache = given.get("cache", given.get("past_key_values"))
         if cache is not None and not is_adoptable(cache):
             return "its cache is not a plain DynamicCache"
+        keys = (
+            getattr(layer, "keys", None) for layer in getattr(cache, "layers", ()) if type(layer) is not NativeLayer
+        )
+        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in keys):
+            return "its cache needs gradients"
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         if mask is not None and (not isinstance(mask, torch.Tensor) or mask.dim() != 2):
             return "its attention mask is not [batch, tokens]"
