@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
+from .adapters.folders import add_saved_adapter, find_base
 from .auto import SavedConfig, check_config, quantize_in_place
 from .checkpoint.manifest import is_ours
 from .checkpoint.old_pickle import holds_recipe
@@ -20,6 +21,7 @@ from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.errors import check_device, check_float_config
 from .conversion.journal import scratch_folder
+from .conversion.methods import folds_scales
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
 from .notices import say_once
@@ -42,6 +44,11 @@ def load_model(
     name = os.path.expanduser(name)
     check_device(kwargs.pop("device_map", None), "device_map")
     hub_options = hub_options_of(kwargs)
+    if base := find_base(name, hub_options):
+        _check_fits_adapter(name, quantization_config)
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
+        model = load_model(base, model_class, config, quantization_config, file_name, **kwargs)
+        return add_saved_adapter(model, name, hub_options)
     if isinstance(config, transformers.PretrainedConfig):
         kwargs["config"] = config
     elif config is not None:
@@ -88,6 +95,15 @@ def load_model(
     if getattr(model, "inc_config", None) is None or is_old_int8:
         _read_summary(model, name, hub_options)
     return model
+
+
+def _check_fits_adapter(name: str, wanted: Any) -> None:
+    wanted = wanted and check_config(wanted)
+    if isinstance(wanted, INCWeightQuantizationConfig) and folds_scales(recipe := wanted.recipe()):
+        raise ValueError(
+            f"The method {recipe.method} rescales the layers' inputs, so the adapter {name} would not fit: "
+            "use rtn or gptq, or merge the adapter into the float model first."
+        )
 
 
 def _check_not_old_int8(name: str, is_old_int8: bool) -> None:

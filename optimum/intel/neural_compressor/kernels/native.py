@@ -11,6 +11,8 @@ from . import library, memory
 from .library import TYPE_CODES
 from .matrix import PackedMatrix, check_ids
 
+GRADIENT_SLICE = 1 << 20  # Weights.
+
 
 class NativeMatrix(PackedMatrix):
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
@@ -151,9 +153,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 def gradients(
     gradient: torch.Tensor, data: torch.Tensor, layout: list[int], has_bias: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Of inputs and bias, straight through the rounding. The weight is float only for this one product."""
-    weight = rows_op(torch.arange(layout[0]), data, layout).to(gradient.dtype)
-    return gradient @ weight, gradient.reshape(-1, layout[0]).sum(0) if has_bias else None
+    """Of inputs and bias, straight through the rounding. Only a slice of the weight is ever float."""
+    outputs, inputs = layout[:2]
+    flat, step = gradient.reshape(-1, outputs), max(1, GRADIENT_SLICE // inputs)
+    of_x = flat.new_zeros((len(flat), inputs), dtype=torch.float32)
+    for first in range(0, outputs, step):
+        rows = rows_op(torch.arange(first, min(first + step, outputs)), data, layout)
+        of_x.addmm_(flat[:, first : first + step].float(), rows)
+    return of_x.to(gradient.dtype).view(*gradient.shape[:-1], inputs), flat.sum(0) if has_bias else None
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

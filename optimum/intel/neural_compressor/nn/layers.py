@@ -64,6 +64,10 @@ def run_experts_one_by_one(model: nn.Module) -> None:
             config._experts_implementation = "eager"  # type: ignore[union-attr]
 
 
+def has_adapters(model: nn.Module) -> bool:
+    return any(type(module).__module__.startswith("peft.") for module in model.modules())
+
+
 def find_holder(model: nn.Module, parameter_name: str) -> Holder:
     module_name, _, name = parameter_name.rpartition(".")
     return model.get_submodule(module_name), name

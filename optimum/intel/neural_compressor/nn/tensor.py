@@ -157,6 +157,12 @@ def _assign(target: Any, *args: Any) -> None:
         _refuse_change("assignment")
 
 
+def _assign_data(target: Any, values: Any) -> None:
+    """torch would take over their shape, and leave the matrices as they are."""
+    if not isinstance(values, MatrixTensor):
+        _assign(target)
+
+
 def _transpose(weight: MatrixTensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
     last = weight.dim() - 1
     flips = {dim0 % weight.dim(), dim1 % weight.dim()} == {last - 1, last} and not weight.window
@@ -193,6 +199,7 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     torch.addmm: _addmm,
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _assign,
+    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
     **dict.fromkeys((Tensor.T.__get__, Tensor.t, torch.t, Tensor.transpose, torch.transpose), _transpose),  # type: ignore[attr-defined]
     Tensor.mT.__get__: lambda weight: _transpose(weight, -2, -1),  # type: ignore[attr-defined]
     Tensor.to: _to,

@@ -9,6 +9,7 @@ import torch
 
 from ..kernels import library
 from ..kernels.native import native_obstacle
+from ..nn.layers import has_adapters
 from ..notices import say_once
 from .trace import Unsupported
 from .watch import Watch, has_hooks, hook_tables
@@ -54,7 +55,8 @@ class PlannedForward(StandIn):
     def _replan(self) -> Any:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             try:
-                plan = self.make_plan()
+                # peft switches adapters by flags, which a watch does not see.
+                plan = "it has adapters: merge_and_unload() ends that" if has_adapters(self.model) else self.make_plan()
             except Unsupported as reason:
                 plan = str(reason)
             except Exception as error:  # An unknown architecture can fail the probe in any way, and still work.

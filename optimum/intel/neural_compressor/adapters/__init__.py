@@ -1,0 +1,1 @@
+"""LoRA and the other methods of peft on a quantized model."""
