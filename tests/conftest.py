@@ -4,6 +4,7 @@ import pytest
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.notices import logger, say_once
+from tests.hub import mock_hub
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -13,6 +14,12 @@ def notices(caplog):
     say_once.cache_clear()
     caplog.set_level(logging.WARNING, logger.name)
     return lambda: [record.getMessage() for record in caplog.records if record.name == logger.name]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    with mock_hub(monkeypatch, tmp_path_factory.mktemp("hub")) as hub:
+        yield hub
 
 
 @pytest.fixture

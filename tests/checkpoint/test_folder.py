@@ -38,10 +38,10 @@ def test_the_old_folder_is_whole_until_the_new_one_is(folder):
 def test_saving_again_keeps_what_the_user_added(can_exchange, quantized, folder, tmp_path, monkeypatch):
     if not can_exchange:
         monkeypatch.setattr(folders, "RENAME_EXCHANGE", -1)
-    (folder / "README.md").write_text("mine")
+    (folder / "NOTES.md").write_text("mine")
     (folder / "notes").mkdir()
     (folder / "notes" / "config.json").write_text("mine too")
-    (folder / "link").symlink_to("README.md")
+    (folder / "link").symlink_to("NOTES.md")
     old = (folder / "model.safetensors").read_bytes()
     quantized(bits=8).save_pretrained(folder)
     assert (folder / "model.safetensors").read_bytes() != old

@@ -63,7 +63,7 @@ def test_an_old_folder_gives_the_old_outputs_and_is_saved_in_our_format(name, tm
     assert relative_error(new, old) < tolerance
 
     model.save_pretrained(tmp_path)
-    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors", ".md"}
     assert torch.equal(old_and_new(model_class.from_pretrained(tmp_path), name)[1], new)
 
 

@@ -14,7 +14,7 @@ load = INCModelForCausalLM.from_pretrained
 def test_a_folder_holds_safetensors_json_and_the_tokenizer(model, tmp_path):
     model.generation_config.temperature = 0.3
     model.save_pretrained(tmp_path)
-    assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".json", ".jinja"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".safetensors", ".json", ".jinja", ".md"}
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == tiny_tokenizer().chat_template
     assert json.loads((tmp_path / "generation_config.json").read_text())["temperature"] == 0.3
     assert json.loads((tmp_path / "inc_config.json").read_text())["format_version"] == 2
@@ -54,7 +54,9 @@ def test_a_loaded_model_saves_the_same_files_even_over_its_own_folder(folder):
     load(folder).save_pretrained(folder)
     after = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert after.keys() == before.keys()
-    assert all(after[name] == before[name] for name in ("model.safetensors", "config.json", "inc_config.json"))
+    assert all(
+        after[name] == before[name] for name in ("model.safetensors", "config.json", "inc_config.json", "README.md")
+    )
 
 
 def test_a_folder_reveals_neither_the_calibration_text_nor_its_path(quantized, tmp_path):
@@ -70,7 +72,7 @@ def test_float_embeddings_that_are_tied_are_stored_once(quantized, tmp_path):
     assert torch.equal(logits_of(load(tmp_path)), logits_of(model))
 
 
-@pytest.mark.parametrize("option", [{"push_to_hub": True}, {"safe_serialization": False}, {"variant": "a"}], ids=str)
+@pytest.mark.parametrize("option", [{"repo_id": "a"}, {"safe_serialization": False}, {"variant": "a"}], ids=str)
 def test_an_option_of_saving_that_has_no_effect_is_refused(option, model, tmp_path):
     with pytest.raises(ValueError, match=next(iter(option))):
         model.save_pretrained(tmp_path, **option)

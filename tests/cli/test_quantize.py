@@ -55,6 +55,7 @@ def test_four_bits_ends_with_sizes_the_error_and_a_line_that_runs(inc, float_fol
     for fact in ("by gptq", "128 does not divide 64", "that the model wrote", "times smaller", "KL "):
         assert fact in result.out
     assert "Quantizing" in result.err and "Writing text" in result.err
+    assert result.out.partition("KL ")[2][:6] in Path("my model/README.md").read_text()
     assert not inc(*shlex.split(result.out.partition("Run it: optimum-cli inc")[2]), "--max-new-tokens", 2).code
 
 

@@ -166,11 +166,11 @@ def test_loading_and_saving_again_change_nothing(static, folder):
     (folder / "README.md").write_text("mine")
     loaded.save_pretrained(folder)
     assert {path: path.read_bytes() for path in folder.rglob("*.safetensors")} == before
-    assert (folder / "README.md").read_text() == "mine"
+    assert (folder / "README.md").read_text().count("\nmine\n") == 1
 
 
 def test_the_folder_is_small_and_holds_no_pickle(float_pipeline_folder, saved):
-    assert {path.suffix for path in saved.rglob("*") if path.is_file()} <= {".json", ".jinja", ".safetensors"}
+    assert {path.suffix for path in saved.rglob("*") if path.is_file()} <= {".json", ".jinja", ".md", ".safetensors"}
     float_bytes = (float_pipeline_folder / "unet" / "diffusion_pytorch_model.safetensors").stat().st_size
     assert (saved / "unet" / "model.safetensors").stat().st_size < 0.3 * float_bytes
 
@@ -301,3 +301,11 @@ def test_without_diffusers_the_error_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, diffusion.__name__)
     with pytest.raises(ImportError, match="pip install diffusers"):
         importlib.import_module(diffusion.__name__)
+
+
+def test_a_pushed_pipeline_loads_by_the_line_in_its_card(hub, static):
+    static.push_to_hub("org/painter")
+    card = hub.text("org/painter")
+    assert "library_name: diffusers" in card and all(f"\n{name}:\n" in card for name in ("text_encoder", "unet", "vae"))
+    exec(card.split("```")[1].removeprefix("python"), names := {})
+    assert torch.equal(draw(names["model"]), draw(static))

@@ -167,7 +167,7 @@ def test_all_techniques_together_save_a_cut_sparse_int8_model_and_training_goes_
     assert sum(layer.attention.self.query.out_features for layer in loaded.bert.encoder.layer) == 64
     assert (loaded.bert.encoder.layer[0].intermediate.dense.weight.dequantize() == 0).float().mean() > 0.3
     assert relative_error(loaded(**batch).logits.detach(), trainer.model.eval()(**batch).logits.detach()) < 0.03
-    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors", ".jinja", ""}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors", ".jinja", ".md", ""}
     facts = json.loads((tmp_path / "inc_config.json").read_text())
     assert facts["quantization"] and facts["pruning"] and facts["distillation"]
     before = trainer.model.classifier.weight.clone()

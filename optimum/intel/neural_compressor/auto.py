@@ -12,9 +12,17 @@ from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQ
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from _optimum_inc_hook import after_import
+
+from .adapters.tensors import load_adapter
+from .adapters.vocabulary import resize_token_embeddings
+from .adapters.wrapping import wrap_peft
 from .checkpoint import narrowing
+from .checkpoint.card import read_notes
 from .checkpoint.companions import copy_companions
+from .checkpoint.hub import Upload
 from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
+from .checkpoint.origin import find_origin
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
 from .checkpoint.writer import describe_model, write_folder
@@ -29,7 +37,7 @@ from .conversion.int8.convert import quantize_int8
 from .conversion.int8.group import STATIC_WORDS
 from .conversion.methods import CHECKS
 from .conversion.stored import ON_DISK, read_on_demand
-from .nn.layers import memory_footprint
+from .nn.layers import has_adapters, memory_footprint
 from .runtime.attach import attach
 from .text.tokenizer import find_tokenizer, require_tokenizer
 
@@ -72,6 +80,7 @@ class INCHfQuantizer(HfQuantizer):
     tokenizer: Any = None
     find_tokenizer: Any = None  # For a loaded model: a tokenizer is large, and only saving needs it.
     source = ""  # The folder or Hub name that the model came from.
+    notes: Any = None  # For the model card: what has been measured, and how many adapters were merged.
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -110,7 +119,7 @@ class INCHfQuantizer(HfQuantizer):
         if (reader.folder / FACTS_FILE).exists():  # It may also tell of pruning and distillation.
             saved = INCConfig.from_pretrained(reader.folder)
             saved.quantization |= model.inc_config.quantization if reader.report else {}
-            model.inc_config = saved
+            model.inc_config, self.notes = saved, read_notes(reader.folder)
         return model
 
 
@@ -192,20 +201,47 @@ def save_low_bit(
     **kwargs: Any,
 ) -> None:
     """Saves the quantized model `self` with its tokenizer. It is also that model's `save_pretrained`."""
-    quantizer = getattr(self, "hf_quantizer", None)
-    if not isinstance(quantizer, INCHfQuantizer):
+    if not isinstance(getattr(self, "hf_quantizer", None), INCHfQuantizer):
         raise ValueError("The model is not quantized by optimum-inc: call convert_to_quantized_model first.")
+    if self._hf_peft_config_loaded:  # After `add_adapter` or `load_adapter`, Transformers saves the adapter alone.
+        options = {"is_main_process": is_main_process, "push_to_hub": push_to_hub}
+        return type(self).save_pretrained(self, save_directory, **options, **kwargs)
+    upload = Upload.take(kwargs, Path(save_directory).resolve().name) if push_to_hub else None
     refused = [name for name, value in kwargs.items() if value is not None]
-    refused += ["push_to_hub"] * bool(push_to_hub) + ["safe_serialization=False"] * (not safe_serialization)
+    refused += ["safe_serialization=False"] * (not safe_serialization)
     if refused:
         raise ValueError(f"Saving a quantized model does not support {', '.join(refused)}.")
-    if is_main_process:
-        tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
-        options = self.quantization_config.to_dict()
-        layer_wise = getattr(self.quantization_config, "use_layer_wise", False)
-        shard_size = max_shard_size or (LAYER_WISE_SHARD if layer_wise else USUAL_SHARD)
-        preprocessors = Preprocessors(tokenizer, quantizer.source)
-        write_folder(self, save_directory, options, self.quantization_report, preprocessors, shard_size)
+    if is_main_process and upload:
+        upload.push(partial(_write, self, max_shard_size), save_directory)
+    elif is_main_process:
+        _write(self, max_shard_size, save_directory)
+
+
+def _push_to_hub(model: Any, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any) -> Any:
+    """Transformers' own would put an empty card in the place of ours."""
+    if model._hf_peft_config_loaded:
+        return type(model).push_to_hub(model, repo_id, **options)
+    return Upload(repo_id, **options).push(partial(_write, model, max_shard_size))
+
+
+def _write(model: Any, max_shard_size: int | str | None, folder: str | os.PathLike[str]) -> None:
+    if has_adapters(model):
+        raise ValueError("The model holds adapters: save its PeftModel for them alone, or call merge_and_unload first.")
+    quantizer, config = model.hf_quantizer, model.quantization_config
+    tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
+    shard_size = max_shard_size or (LAYER_WISE_SHARD if getattr(config, "use_layer_wise", False) else USUAL_SHARD)
+    preprocessors = Preprocessors(tokenizer, quantizer.source)
+    card = card_notes(model, quantizer.source) | (quantizer.notes or {})
+    write_folder(model, folder, config.to_dict(), model.quantization_report, preprocessors, shard_size, card)
+
+
+def card_notes(model: Any, source: str) -> dict[str, Any]:
+    """What a model's card says that its files don't."""
+    from .task_names import loader_of  # The classes that it names import this file.
+
+    loader = getattr(loader_of(model), "__name__", None) or model._auto_class or type(model).__name__
+    has_own_code, tags = bool(model._auto_class), list(model.model_tags or ())
+    return {"origin": find_origin(source), "loader": loader, "has_own_code": has_own_code, "tags": tags}
 
 
 def _equip(model: Any, quantizer: INCHfQuantizer, config: Any, report: Report | None) -> None:
@@ -218,7 +254,12 @@ def _equip(model: Any, quantizer: INCHfQuantizer, config: Any, report: Report | 
         model.inc_config.quantization |= {"is_static": is_static, "dataset_num_samples": samples}
     model.hf_quantizer, model.quantization_config, model.quantization_report = quantizer, config, report
     model.is_quantized, model.quantization_method = True, METHOD
-    model.save_pretrained = partial(save_low_bit, model)
+    # peft's prepare_model_for_kbit_training turns checkpointing on only for the methods that it knows. Nothing else
+    # reads this flag.
+    model.hqq_quantized = True
+    model.save_pretrained, model.push_to_hub = partial(save_low_bit, model), partial(_push_to_hub, model)
+    model.load_adapter = partial(load_adapter, model)
+    model.resize_token_embeddings = partial(resize_token_embeddings, model)
     model.get_memory_footprint = partial(memory_footprint, model)
     attach(model)
 
@@ -230,6 +271,7 @@ def register() -> None:
     as programs expect. Everybody else's go the usual way.
     """
     narrowing.register()
+    after_import("peft", wrap_peft)
     register_quantization_config(METHOD)(INCWeightQuantizationConfig)
     register_quantizer(METHOD)(INCHfQuantizer)
     stock_from_dict, stock_from_config = AutoQuantizationConfig.from_dict, AutoHfQuantizer.from_config

@@ -16,9 +16,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .auto import finish_quantized
+from .checkpoint.card import CARD_FILE, write_card
 from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options
 from .checkpoint.folder import replacing, write_facts
+from .checkpoint.hub import Upload
 from .checkpoint.manifest import FACTS_FILE, is_ours
+from .checkpoint.origin import find_origin
 from .checkpoint.report import Report
 from .configuration.int8_recipe import Int8Recipe
 from .configuration.post_training import PostTrainingQuantConfig
@@ -34,6 +37,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("INCStableDiffusionPipeline needs diffusers: run `pip install diffusers`.") from error
 
+LOADER = "INCStableDiffusionPipeline"
 COMPONENTS = ("text_encoder", "unet", "vae")
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # Calibration sets these itself, or has no use for them.
@@ -63,14 +67,31 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         """The folder appears whole or not at all."""
+        name = Path(save_directory).resolve().name
+        upload = Upload.take(kwargs, name) if kwargs.pop("push_to_hub", False) else None
         refuse_save_options(kwargs)
+        if upload:
+            upload.push(self._write, save_directory)
+        else:
+            self._write(save_directory)
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
+        upload = Upload.take(kwargs, repo_id)
+        refuse_save_options(kwargs)
+        return upload.push(self._write)
+
+    def _write(self, save_directory: str | os.PathLike[str]) -> None:
+        card = {"origin": find_origin(str(self.name_or_path or "")), "library": "diffusers", "loader": LOADER}
         modules = [part for part in self.components.values() if isinstance(part, nn.Module)]
         with replacing(save_directory, sum(map(memory_footprint, modules))) as staged:
             super().save_pretrained(staged)
             # diffusers looks the class up in its own package.
             index = json.loads((staged / self.config_name).read_bytes()) | {"_class_name": "StableDiffusionPipeline"}
             (staged / self.config_name).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
-            write_facts(staged)
+            for part_of_card in staged.glob(f"*/{CARD_FILE}"):
+                part_of_card.unlink()
+            write_facts(staged, card=card)
+            write_card(staged, save_directory)
 
     def quantize(
         self,

@@ -13,8 +13,10 @@ from accelerate import init_empty_weights
 
 from ..nn.layers import find_holder, install, memory_footprint
 from ..weight import is_finite
+from .card import write_card
 from .folder import replacing, write_facts, write_json
 from .manifest import OUR_KEY, Manifest, key_prefix
+from .origin import find_origin
 from .reader import Reader, read_weight
 from .report import Report
 from .writer import describe_model, write_tensors
@@ -31,11 +33,12 @@ def write_component(
     equip_component(module, options, report)
     description = {"quant_method": METHOD, OUR_KEY: describe_model(module, options)[OUR_KEY]}
     config = json.loads(module.to_json_string()) | {"quantization_config": description}
-    config.pop("_name_or_path", None)
+    card = {"origin": find_origin(str(config.pop("_name_or_path", ""))), "library": "diffusers"}
     with replacing(folder, memory_footprint(module), float_files(module, folder)) as staged:
         write_json(staged / CONFIG_FILE, config)
         write_tensors(module, staged, max_shard_size=sys.maxsize)
-        write_facts(staged, quantization=options, report=report and report.to_dict())
+        write_facts(staged, quantization=options, report=report and report.to_dict(), card=card)
+        write_card(staged, folder)
 
 
 def float_files(module: Any, folder: str | os.PathLike[str]) -> list[str]:

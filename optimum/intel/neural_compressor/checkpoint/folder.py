@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from ..version import __version__
+from .card import CARD_FILE
 from .manifest import FACTS_FILE, FORMAT_VERSION
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
@@ -79,14 +80,15 @@ def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collecti
 
 
 def write_facts(folder: Path, **facts: Any) -> None:
-    """Call it last: it lists the files that saving there again may replace."""
+    """Only the card comes later: it lists the files that saving there again may replace."""
     versions = {
         "format_version": FORMAT_VERSION,
         "optimum_inc_version": __version__,
         "torch_version": torch.__version__,
         "transformers_version": transformers.__version__,
     }
-    write_json(folder / FACTS_FILE, versions | facts | {"files": sorted({*os.listdir(folder), FACTS_FILE})})
+    files = sorted({*os.listdir(folder), FACTS_FILE} - {CARD_FILE})  # The user may write in the card.
+    write_json(folder / FACTS_FILE, versions | facts | {"files": files})
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

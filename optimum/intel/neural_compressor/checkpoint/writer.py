@@ -18,6 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from ..nn.layers import memory_footprint, parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, Scheme
+from .card import write_card
 from .folder import replacing, write_facts, write_json
 from .manifest import Kind, Manifest, describe, key_prefix
 from .report import Report
@@ -31,6 +32,7 @@ def write_folder(
     report: Report | None,
     tokenizer: Any,
     max_shard_size: int | str,
+    card: dict[str, Any],
 ) -> None:
     with replacing(folder, memory_footprint(model)) as staged:
         config = copy.deepcopy(model.config)
@@ -48,7 +50,8 @@ def write_folder(
         summary = getattr(model, "inc_config", None)
         parts = {part: getattr(summary, part, {}) for part in ("quantization", "pruning", "distillation")}
         parts["quantization"] = parts["quantization"] | options
-        write_facts(staged, **parts, report=report and report.to_dict())
+        write_facts(staged, **parts, report=report and report.to_dict(), card=card)
+        write_card(staged, folder)
 
 
 def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:

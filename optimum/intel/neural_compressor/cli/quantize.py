@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.card import ERROR_FIGURES, add_to_card
 from ..checkpoint.folder import check_output
 from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
@@ -118,4 +119,5 @@ def _error_against_float(model: Any, name: str, tokenizer: Any, output: str) -> 
         reference = load_on_disk(name, type(model), scratch)
         compute_from_files(reference)
         error = measure_divergence(model, reference, windows)
+    add_to_card(output, error={name: getattr(error, name) for name in ERROR_FIGURES})
     return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

@@ -16,7 +16,7 @@ from ..version import __version__
 
 PARTS = ("quantization", "pruning", "distillation")
 # Our folders keep these beside the summary, for loading and saving.
-BOOKKEEPING = ("format_version", "report", "files")
+BOOKKEEPING = ("format_version", "report", "files", "card")
 
 
 class INCConfig(BaseConfig):

@@ -1,12 +1,13 @@
 """Putting checkpoints and the final model in place, so that a kill never leaves one that is half written."""
 
-import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..auto import card_notes
+from ..checkpoint.card import read_facts, write_card
 from ..checkpoint.folder import flush, write_facts
 from ..checkpoint.manifest import FACTS_FILE
 
@@ -34,7 +35,8 @@ def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], fol
         model.save_pretrained(staged)
         if processor is not None:
             processor.save_pretrained(staged)
-        _write_facts(staged, parts)
+        _write_facts(staged, model, parts)
+        write_card(staged, target)
         for path in staged.glob("*.safetensors"):
             shutil.copymode(staged / FACTS_FILE, path)  # safetensors leaves it private.
         flush(staged)
@@ -47,7 +49,6 @@ def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], fol
             path.replace(target / path.name)
 
 
-def _write_facts(folder: Path, parts: dict[str, dict[str, Any]]) -> None:
-    path = folder / FACTS_FILE
-    facts = json.loads(path.read_bytes()) if path.exists() else {}
+def _write_facts(folder: Path, model: Any, parts: dict[str, dict[str, Any]]) -> None:
+    facts = read_facts(folder) or {"card": card_notes(model, model.name_or_path)}  # A float model writes none.
     write_facts(folder, **facts | {name: (facts.get(name) or {}) | part for name, part in parts.items()})

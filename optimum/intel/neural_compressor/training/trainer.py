@@ -3,6 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Seq2SeqTrainer
 
+from ..checkpoint.card import has_users_text, read_card, read_facts, write_card
 from ..configuration.distillation import KnowledgeDistillationLossConfig
+from ..nn.tensor import MatrixTensor
 from .checkpoints import CheckpointingTrainer
 from .compression import ORDER, Compression
 from .distillation.logits import logits_of, soft_loss
@@ -26,6 +29,7 @@ TECHNIQUES = {
     "distillation": ("distillation.technique", "Distillation"),
     "quantization": ("quantization.technique", "AwareTraining"),
 }
+TRAINERS_MARK = b"<!-- This model card has been generated automatically"
 
 
 class INCTrainer(Verbs, CheckpointingTrainer):
@@ -157,6 +161,15 @@ class INCTrainer(Verbs, CheckpointingTrainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer's card gains our section. A README that the user wrote stays in the place of Trainer's."""
+        folder = Path(self.args.output_dir)
+        if not self.is_world_process_zero() or "card" not in read_facts(folder):
+            return super().create_model_card(*args, **kwargs)
+        if not has_users_text(card := read_card(folder)) or TRAINERS_MARK in card:
+            super().create_model_card(*args, **kwargs)
+        write_card(folder, folder, self.hub_model_id)
+
     def _new_techniques(self) -> list[Technique]:
         """Those whose config is given, and which are not at work yet."""
         return [
@@ -171,6 +184,11 @@ class INCTrainer(Verbs, CheckpointingTrainer):
             return
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
+        if any(isinstance(parameter, MatrixTensor) for parameter in model.parameters()):
+            raise ValueError(
+                f"{techniques[0].name}_config is not supported for a model that is quantized already: "
+                "give the float model, or train adapters without it."
+            )
         if not hasattr(model, "save_pretrained"):
             raise TypeError(f"{type(model).__name__} is not a Transformers model, so it can't be compressed and saved.")
         is_fsdp_1 = self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version == 1

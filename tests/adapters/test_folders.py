@@ -1,0 +1,85 @@
+import json
+
+import pytest
+from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
+from tests.adapters.lora import adapted, lora, nudged, packed_bits
+from tests.tiny import logits_of, relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+load = INCModelForCausalLM.from_pretrained
+EVERYTHING = {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "modules_to_save": ["down_proj"]}
+
+
+def by_load_adapter(base_folder, folder):
+    (model := load(base_folder)).load_adapter(str(folder))
+    return model
+
+
+WAYS = {
+    "PeftModel": lambda base_folder, folder: PeftModel.from_pretrained(load(base_folder), folder),
+    "load_adapter": by_load_adapter,
+    "AutoPeftModel": lambda _, folder: AutoPeftModelForCausalLM.from_pretrained(folder),
+    "AutoModel": lambda _, folder: AutoModelForCausalLM.from_pretrained(folder),
+    "INCModel": lambda _, folder: load(folder),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_saved_adapter_loads_on_the_packed_base(way, base, base_folder, tmp_path):
+    model = adapted(base, task_type="CAUSAL_LM", **EVERYTHING)
+    model.save_pretrained(tmp_path)
+    loaded = WAYS[way](base_folder, tmp_path)
+    assert relative_error(logits_of(loaded), logits_of(model)) < 1e-5
+    assert len(packed_bits(loaded)) == len(packed_bits(model))
+
+
+@pytest.mark.parametrize("way", ["PeftModel", "load_adapter", "quantizing"])
+def test_an_adapter_of_the_float_model_loads_with_the_embedding_that_it_brings(way, float_folder, tmp_path):
+    model = adapted(load(float_folder), **EVERYTHING)
+    model.save_pretrained(tmp_path / "adapter")
+    config = INCWeightQuantizationConfig(bits=8)
+    if way == "quantizing":
+        loaded = load(tmp_path / "adapter", quantization_config=config)
+    else:
+        load(float_folder, quantization_config=config).save_pretrained(tmp_path / "base")
+        loaded = WAYS[way](tmp_path / "base", tmp_path / "adapter")
+    assert relative_error(logits_of(loaded), logits_of(model)) < 0.05
+    assert sum("base_layer" in name for name in packed_bits(loaded)) == 4
+
+
+def test_a_model_that_holds_adapters_is_not_saved_as_a_plain_one(base, tmp_path):
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        adapted(base).get_base_model().save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("named", [None, "itself"])
+def test_an_adapter_without_a_base_is_refused(named, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": named and str(tmp_path)}))
+    with pytest.raises(ValueError, match="names no base model"):
+        load(tmp_path)
+
+
+def test_an_adapter_that_lacks_a_tensor_is_refused(base, tmp_path):
+    adapted(base).save_pretrained(tmp_path)
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in sorted(load_file(path).items())[1:]}, path)
+    with pytest.raises(ValueError, match=r"lacks .*lora_A"):
+        load(tmp_path)
+
+
+def test_a_method_that_rescales_the_base_of_a_trained_adapter_is_refused(float_folder, tmp_path):
+    adapted(load(float_folder)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="awq rescales"):
+        load(tmp_path, quantization_config=INCWeightQuantizationConfig(quant_method="awq"))
+
+
+def test_an_adapter_on_the_hub_finds_its_base_there(hub, base):
+    base.push_to_hub("org/base")
+    (model := load("org/base")).add_adapter(lora())
+    nudged(model).push_to_hub("org/adapter")
+    assert "model.safetensors" not in hub.files["org/adapter", "main"]
+    assert relative_error(logits_of(load("org/adapter")), logits_of(model)) < 1e-5
