@@ -5,11 +5,7 @@ from typing import Any
 
 import transformers
 
-from .loading import count_parameters as count_parameters
-from .loading import load_model as load_model
-from .loading import load_on_disk as load_on_disk
-from .loading import read_config as read_config
-from .loading import saved_class as saved_class
+from .loading import load_model
 
 
 class INCModel:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationMixin
 
 from ..conversion.errors import check_float_config
-from ..modeling import load_model, read_config, saved_class
+from ..loading import load_model, read_config, saved_class
 from ..text.tokenizer import context_length
 
 

@@ -14,7 +14,7 @@ from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.pruning import WeightPruningConfig
 from ..configuration.values import read_count
 from ..conversion.int8.batches import Batches
-from ..modeling import load_model
+from ..loading import load_model
 from .latency import time_batches
 
 USUAL_SAMPLES = 100
