@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 Inputs = dict[str, Any]
-IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)

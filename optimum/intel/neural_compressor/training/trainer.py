@@ -13,6 +13,7 @@ from transformers import Seq2SeqTrainer
 
 from ..checkpoint.card import has_users_text, read_card, read_facts, write_card
 from ..configuration.distillation import KnowledgeDistillationLossConfig
+from ..conversion.int8.padding import IGNORED_LABEL
 from ..nn.tensor import MatrixTensor
 from .checkpoints import CheckpointingTrainer
 from .compression import ORDER, Compression
@@ -20,7 +21,7 @@ from .distillation.logits import logits_of, soft_loss
 from .pruning.technique import percent_of_zeros
 from .ranks import whole
 from .saving import save_final
-from .technique import IGNORED_LABEL, Batch, Inputs, Run, Technique
+from .technique import Batch, Inputs, Run, Technique
 from .verbs import Verbs
 
 # The module and class of each. They are imported when used.

@@ -13,11 +13,10 @@ from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.pruning import WeightPruningConfig
 from ..configuration.values import read_count
-from ..conversion.int8.batches import Batches
+from ..conversion.int8.batches import USUAL_SAMPLES, Batches
 from ..loading import load_model
 from .latency import time_batches
 
-USUAL_SAMPLES = 100
 TIMED_BATCHES = 20
 
 

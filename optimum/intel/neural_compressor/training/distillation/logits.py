@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ...configuration.distillation import KnowledgeDistillationLossConfig
-from ..technique import IGNORED_LABEL, Batch, Inputs
+from ...conversion.int8.padding import IGNORED_LABEL
+from ..technique import Batch, Inputs
 from .losses import distance
 from .teacher import Teacher
 

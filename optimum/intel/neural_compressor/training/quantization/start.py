@@ -12,6 +12,7 @@ from ...configuration.int8_recipe import Int8Recipe
 from ...configuration.op_rules import resolve
 from ...configuration.recipe import Method, Recipe
 from ...conversion.convert import quantize_model
+from ...conversion.int8.batches import USUAL_SAMPLES
 from ...conversion.int8.convert import quantize_int8
 from ...conversion.sites import Site, find_sites
 from ...conversion.state import Snapshot, float_parameters
@@ -23,13 +24,12 @@ from .layer import TrainedLayer
 from .learned import LearnedRounder
 from .spanning import SpanningRounder
 
-CALIBRATION_SAMPLES = 100
 Layers = dict[Site, TrainedLayer]
 
 
 def start_int8(model: Any, recipe: Int8Recipe, run: Run, observation: Observation) -> tuple[Layers, Report]:
     def calibrate(module: Any) -> None:
-        for batch in islice(run.batches(), -(-CALIBRATION_SAMPLES // run.args.per_device_train_batch_size)):
+        for batch in islice(run.batches(), -(-USUAL_SAMPLES // run.args.per_device_train_batch_size)):
             module(**batch)
 
     packed, report = _try(model, lambda: quantize_int8(model, recipe, calibrate if recipe.static else None))
