@@ -6,6 +6,7 @@ from typing import Any
 
 from . import decoding
 from .encoder.forward import attach_to_encoders
+from .encoder.stack import NativeStack
 from .forward import NativeForward
 from .plan import Plan
 from .planned import is_switched_on
@@ -24,14 +25,17 @@ def attach(model: Any) -> None:
 
 @contextmanager
 def attached(model: Any) -> Iterator[None]:
-    """For a while, and only if the model passes the probe."""
-    forward = NativeForward(model)
-    usable = "forward" not in vars(model) and is_switched_on() and isinstance(forward.current_plan(), Plan)
-    if usable:
-        decoding.install()
-        model.forward = forward
+    """For a while. A language model that fails the probe is left as it is, and says nothing."""
+    plain = {module: type(module) for module in model.modules() if "forward" not in vars(module)}
     try:
+        attach(model)
+        forward = model.forward
+        is_ours = model in plain and isinstance(forward, NativeForward)
+        if is_ours and not (is_switched_on() and isinstance(forward.current_plan(), Plan)):
+            del model.forward
         yield
     finally:
-        if usable:
-            del model.forward
+        for module, module_class in plain.items():
+            vars(module).pop("forward", None)
+            if type(module) is NativeStack:
+                module.__class__ = module_class

@@ -6,8 +6,8 @@ The steps that raise a group's precision are put in one order, the most useful f
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,27 +15,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...configuration.int8_recipe import Int8Recipe
-from ...runtime.attach import attach
+from ...runtime.attach import attached
 from ...weight import Rounding
-from ..state import Snapshot
 from .group import Group, Level
 from .harm import Call, order_of_raising, recording, sensitivities
 
 ROW = "{:>5}  {:>6}  {:>7}  {:>9}  {:>5}  {:>10}  {:>7}  {}"
 COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)
-
-
-@contextmanager
-def _native(model: nn.Module) -> Iterator[None]:
-    """A trial runs as the finished model will, so that its score and time are that model's."""
-    plain, state = [module for module in model.modules() if "forward" not in vars(module)], Snapshot(model)
-    try:
-        attach(model)
-        yield
-    finally:
-        state.restore()
-        for module in plain:
-            vars(module).pop("forward", None)
 
 
 class Tuner:
@@ -138,7 +124,8 @@ class Tuner:
             group.install(level, self.dtype)
         start = time.monotonic()
         is_float = all(level is None for level in levels.values())
-        with _native(self.model) if isinstance(self.model, PreTrainedModel) and not is_float else nullcontext():
+        # A trial runs as the finished model will, so that its score and time are that model's.
+        with attached(self.model) if isinstance(self.model, PreTrainedModel) and not is_float else nullcontext():
             score = self.evaluate(self.model)
         self.model.eval()
         try:
