@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .values import as_pairs
+
 TYPES, NAMES = "op_type_dict", "op_name_dict"
 OBSERVERS = ("minmax", "kl", "percentile")
 # The values that some approach takes. None: any whole number.
@@ -78,10 +80,7 @@ def read_rules(op_type_dict: Any, op_name_dict: Any) -> tuple[OpRule, ...]:
     """Later rules win, so names come before types. Each argument is a dict, or the pairs that `write_rules` gives."""
     rules = []
     for argument, given in ((TYPES, op_type_dict), (NAMES, op_name_dict)):
-        pairs = given.items() if isinstance(given, Mapping) else () if given is None else given
-        if not isinstance(given, Mapping | list | None) or not all(
-            isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
-        ):
+        if (pairs := as_pairs(given)) is None:
             raise ValueError(
                 f"{argument}={given!r} must be a dict such as {{'.*': {{'weight': {{'dtype': 'fp32'}}}}}}."
             )

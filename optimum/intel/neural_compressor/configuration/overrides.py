@@ -6,7 +6,7 @@ from typing import Any
 
 from ..weight import WHOLE_ROW, Scheme
 from .recipe import FLOAT_BITS, REGEX_PREFIX, Override
-from .values import read_bits_or_float, read_flag
+from .values import as_pairs, read_bits_or_float, read_flag
 
 SETTINGS = ("bits", "group_size", "sym")
 
@@ -21,10 +21,7 @@ def read_skipped(patterns: Any) -> tuple[str, ...]:
 
 def read_overrides(overrides: Any) -> tuple[Override, ...]:
     """From {pattern: bits or settings}, or from the list of pairs that `write_overrides` gives."""
-    pairs = overrides.items() if isinstance(overrides, Mapping) else () if overrides is None else overrides
-    if not isinstance(overrides, Mapping | list | tuple | None) or not all(
-        isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
-    ):
+    if (pairs := as_pairs(overrides)) is None:
         raise ValueError(f"overrides={overrides!r} must map names or patterns to bits, as in {{'down_proj': 8}}.")
     return tuple(_read_override(*pair) for pair in pairs)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from .values import read_count, read_rate, read_share
+from .values import read_choice, read_count, read_rate, read_share
 
 # The sparsity at progress t from 0 to 1, for the target s.
 SCHEDULES: dict[str, Callable[[float, float], float]] = {
@@ -147,25 +147,25 @@ def _read_plan(given: SimpleNamespace) -> Plan:
         raise ValueError(f"backend={given.backend!r} is not supported: pruning runs on PyTorch.")
     if given.low_memory_usage:
         raise ValueError("low_memory_usage=True is not supported: pruning_type='magnitude' keeps no scores.")
-    kind = _read_choice("pruning_type", given.pruning_type, PRUNING_TYPES)
+    kind = read_choice("pruning_type", given.pruning_type, PRUNING_TYPES)
     criterion = kind.removesuffix(PROGRESSIVE)
     if given.criterion_type not in (None, criterion):
         if criterion not in CRITERIA:
             raise ValueError(f"criterion_type={given.criterion_type!r} can't be used with pruning_type={kind!r}.")
-        criterion = _read_choice("criterion_type", given.criterion_type, CRITERIA)
+        criterion = read_choice("criterion_type", given.criterion_type, CRITERIA)
     plan = Plan(
         criterion=criterion,
         is_progressive=kind.endswith(PROGRESSIVE),
-        reduction=_read_choice("criterion_reduce_type", given.criterion_reduce_type, ("mean", "sum", "max")),
+        reduction=read_choice("criterion_reduce_type", given.criterion_reduce_type, ("mean", "sum", "max")),
         pattern=read_pattern(given.pattern),
         target=read_share("target_sparsity", given.target_sparsity),
         least=read_share("min_sparsity_ratio_per_op", given.min_sparsity_ratio_per_op),
         most=read_share("max_sparsity_ratio_per_op", given.max_sparsity_ratio_per_op),
-        is_global=_read_choice("pruning_scope", given.pruning_scope, ("global", "local")) == "global",
+        is_global=read_choice("pruning_scope", given.pruning_scope, ("global", "local")) == "global",
         start=read_count("start_step", given.start_step, 0),
         end=read_count("end_step", given.end_step, 0),
         frequency=read_count("pruning_frequency", given.pruning_frequency),
-        schedule=_read_choice("sparsity_decay_type", given.sparsity_decay_type, SCHEDULES),
+        schedule=read_choice("sparsity_decay_type", given.sparsity_decay_type, SCHEDULES),
         names=_read_expressions("op_names", given.op_names),
         excluded_names=_read_expressions("excluded_op_names", given.excluded_op_names),
         types=_read_expressions("pruning_op_types", given.pruning_op_types),
@@ -207,14 +207,8 @@ def _read_lasso(kind: Any, parameters: Any) -> float:
         if parameters.get("reg_coeff"):
             raise ValueError("reg_coeff has no effect without reg_type='group_lasso'.")
         return 0.0
-    _read_choice("reg_type", kind, ("group_lasso",))
+    read_choice("reg_type", kind, ("group_lasso",))
     return read_rate("reg_coeff", parameters.get("reg_coeff"))
-
-
-def _read_choice(argument: str, value: Any, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{argument}={value!r} is not supported: use one of {', '.join(choices)}.")
-    return value
 
 
 def _read_expressions(argument: str, value: Any) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -60,10 +61,17 @@ def read_flag(argument: str, value: Any) -> bool:
     return bool(value)
 
 
-def read_choice(argument: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
+def read_choice(argument: str, value: Any, choices: Iterable[Any]) -> Any:
+    if value not in (choices := list(choices)):
         raise ValueError(f"{argument}={value!r} is not supported: use {' or '.join(map(repr, choices))}.")
     return value
+
+
+def as_pairs(value: Any) -> list[Any] | None:
+    """Of a dict, of a list of pairs as config.json keeps one in order, or of None. None for anything else."""
+    pairs = list(value.items()) if isinstance(value, Mapping) else [] if value is None else value
+    is_list = isinstance(pairs, list | tuple)
+    return list(pairs) if is_list and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs) else None
 
 
 def read_count(argument: str, value: Any, least: int = 1) -> int:
