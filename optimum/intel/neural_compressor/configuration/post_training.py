@@ -11,7 +11,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .criteria import AccuracyCriterion, TuningCriterion
 from .int8_recipe import Int8Recipe
 from .op_rules import NAMES, TYPES, check_int8, read_rules, write_rules
-from .post_training_recipes import read_alphas, weight_only_config
+from .post_training_recipes import read_alphas
+from .post_training_weights import weight_only_config
 from .values import read_choice, read_count
 from .weight_only import INCWeightQuantizationConfig
 

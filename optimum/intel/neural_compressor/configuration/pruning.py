@@ -1,23 +1,14 @@
 """`WeightPruningConfig`, with the arguments of Neural Compressor 2."""
 
-import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from .pruning_plan import CRITERIA, PATTERN_LOCK, SCHEDULES, SPARSE_GPT, Pattern, Plan
 from .values import read_choice, read_count, read_rate, read_share
 
-# The sparsity at progress t from 0 to 1, for the target s.
-SCHEDULES: dict[str, Callable[[float, float], float]] = {
-    "exp": lambda t, s: 1 - (1 - s) ** t,
-    "linear": lambda t, s: s * t,
-    "cube": lambda t, s: s * t**3,
-    "cos": lambda t, s: s * (1 - math.cos(t * math.pi / 2)),
-}
-CRITERIA = ("magnitude", "gradient", "snip", "snip_momentum", "block_mask", "retrain_free")
-PATTERN_LOCK, SPARSE_GPT, PROGRESSIVE = "pattern_lock", "sparse_gpt", "_progressive"
+PROGRESSIVE = "_progressive"
 PRUNING_TYPES = (*CRITERIA, *(name + PROGRESSIVE for name in CRITERIA), PATTERN_LOCK, SPARSE_GPT)
 KEYWORDS = {
     "criterion_type": None,
@@ -27,59 +18,6 @@ KEYWORDS = {
     "resume_from_pruned_checkpoint": False,
     "num_samples": 128,
 }
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """Blocks of `outputs` by `inputs`, where None is all of them. With `zeros`, only so many of a block are pruned."""
-
-    name: str
-    outputs: int | None = 1
-    inputs: int | None = 1
-    zeros: int | None = None
-
-    @property
-    def is_heads(self) -> bool:
-        return self.name == "mha"
-
-    @property
-    def can_be_cut(self) -> bool:
-        return self.outputs is None or self.inputs is None
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One entry of `pruning_configs`, checked."""
-
-    criterion: str  # One of CRITERIA, PATTERN_LOCK or SPARSE_GPT.
-    is_progressive: bool
-    reduction: str
-    pattern: Pattern
-    target: float
-    least: float
-    most: float
-    is_global: bool
-    start: int
-    end: int
-    frequency: int
-    schedule: str
-    names: tuple[str, ...]
-    excluded_names: tuple[str, ...]
-    types: tuple[str, ...]
-    lasso: float
-    keeps_zeros: bool
-    samples: int
-
-    def sparsity_at(self, step: int) -> float:
-        if step >= self.end:
-            return self.target
-        return SCHEDULES[self.schedule]((step - self.start) / (self.end - self.start), self.target)
-
-    def last_pruning(self, step: int) -> int:
-        """The latest step of the schedule up to `step`, or -1."""
-        if step >= self.end:
-            return self.end
-        return step - (step - self.start) % self.frequency if step >= self.start else -1
 
 
 class WeightPruningConfig:

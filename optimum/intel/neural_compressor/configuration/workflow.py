@@ -10,7 +10,8 @@ from .aware_training import QuantizationAwareTrainingConfig
 from .criteria import AccuracyCriterion
 from .distillation import KnowledgeDistillationLossConfig
 from .post_training import PostTrainingQuantConfig
-from .pruning import PATTERN_LOCK, PRUNING_TYPES, SPARSE_GPT, WeightPruningConfig
+from .pruning import PRUNING_TYPES, WeightPruningConfig
+from .pruning_plan import PATTERN_LOCK, SPARSE_GPT
 from .values import read_choice, read_count
 from .weight_only import INCWeightQuantizationConfig
 from .yaml_keys import read_keys

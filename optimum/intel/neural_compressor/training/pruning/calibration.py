@@ -12,7 +12,7 @@ from torch import nn
 
 from ...algorithms.hessian import Hessian
 from ...algorithms.sparse_gpt import sparse_gpt
-from ...configuration.pruning import Plan
+from ...configuration.pruning_plan import Plan
 from ...nn.bundles import Layer
 from ..probing import evaluating
 from ..ranks import from_first_rank_, is_sharded, placed_like, whole

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ...configuration.pruning import Pattern
+from ...configuration.pruning_plan import Pattern
 from ...nn.bundles import Bundle, Layer
 
 REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...configuration.pruning import PATTERN_LOCK, SPARSE_GPT, Plan
+from ...configuration.pruning_plan import PATTERN_LOCK, SPARSE_GPT, Plan
 from ...nn.bundles import Layer
 from ..ranks import from_first_rank_, placed_like, whole
 from ..technique import Run

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ...configuration.pruning import Plan
+from ...configuration.pruning_plan import Plan
 from .groups import Blocks, Group
 
 SLACK = 1e-6  # 0.3 of 10 units are 3, however the product rounds.

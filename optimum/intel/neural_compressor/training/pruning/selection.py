@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ...configuration.pruning import PATTERN_LOCK, Pattern, Plan
+from ...configuration.pruning_plan import PATTERN_LOCK, Pattern, Plan
 from ...nn.bundles import HEADS, Layer, find_bundles
 from ...notices import say_once
 from .groups import Blocks, Group, Heads

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
-from ...configuration.pruning import PATTERN_LOCK, WeightPruningConfig
+from ...configuration.pruning import WeightPruningConfig
+from ...configuration.pruning_plan import PATTERN_LOCK
 from ...notices import say_once
 from ..ranks import whole
 from ..technique import Export, Run, Technique
