@@ -15,7 +15,7 @@ from .adapters.folders import add_saved_adapter, find_base
 from .auto import SavedConfig, check_config, quantize_in_place
 from .checkpoint.manifest import is_ours
 from .checkpoint.old_pickle import holds_recipe
-from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_file, find_weight_file, is_optional
+from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
 from .configuration.inc_config import INCConfig
 from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
@@ -24,6 +24,7 @@ from .conversion.journal import scratch_folder
 from .conversion.methods import folds_scales
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
+from .model_files import find_file
 from .notices import say_once
 from .old_loading import load_old
 from .tasks import architecture_for, check_head, pooler_options

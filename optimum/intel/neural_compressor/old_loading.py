@@ -17,11 +17,12 @@ from .auto import finish_quantized
 from .checkpoint.old_int8 import OldWeights, read_old_weights
 from .checkpoint.old_pickle import UnsupportedFile, read_state
 from .checkpoint.report import LayerRecord, Report
-from .checkpoint.weight_files import find_file, renamer
+from .checkpoint.weight_files import renamer
 from .configuration.post_training import PostTrainingQuantConfig
 from .conversion.int8.group import WORDS
 from .conversion.sites import NARROWEST_TABLE, Site, find_sites
 from .kernels.backends import pack
+from .model_files import find_file
 from .nn.layers import find_holder, install, parameters_with_names
 from .nn.tensor import MatrixTensor
 from .notices import say_once

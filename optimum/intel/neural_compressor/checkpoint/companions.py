@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub.utils import validate_repo_id
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
+from ..model_files import find_file, may_have_files
 from ..notices import say_once
-from .weight_files import find_file, find_weight_file
+from .weight_files import find_weight_file
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MORE_PROCESSOR_FILES = ("video_preprocessor_config.json", "chat_template.json")
@@ -21,11 +21,8 @@ SENTENCE_FILES = ("config_sentence_transformers.json", "sentence_bert_config.jso
 
 def copy_companions(source: str | os.PathLike[str], staged: Path, **hub_options: Any) -> None:
     """From a folder or a Hub name. Files that `staged` has already stay as they are."""
-    if not os.path.isdir(source):
-        try:
-            validate_repo_id(os.fspath(source))
-        except ValueError:  # The model was made in memory, or its folder is gone.
-            return
+    if not may_have_files(source):
+        return
     files: dict[str, Path] = {}
     try:
         files |= _find(source, PROCESSOR_FILES, hub_options)

@@ -4,7 +4,6 @@ import ctypes
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..staging import check_room, scratch_in
 from ..version import __version__
 from .card import CARD_FILE
 from .manifest import FACTS_FILE, FORMAT_VERSION
@@ -35,31 +35,15 @@ def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0, stale: C
             raise ValueError(
                 f"{folder} is a mount point or the working folder, so it can't be replaced: give one inside it."
             )
-    check_room(folder, target, needed_bytes)
+    check_room(folder, target.parent, needed_bytes)
     return target
-
-
-def check_room(given: str | os.PathLike[str], target: Path, needed_bytes: int) -> None:
-    """`target` is the real path of what the user has `given`."""
-    nearest = _nearest_folder(target)
-    try:
-        os.rmdir(tempfile.mkdtemp(prefix=".optimum-inc-", dir=nearest))
-    except OSError as error:
-        raise type(error)(f"{given} can't be written: {error.strerror} in {nearest}.") from error
-    if (free := shutil.disk_usage(nearest).free) < needed_bytes:
-        raise OSError(f"{given} needs {needed_bytes / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB free.")
-
-
-def scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
-    """On the disk of `target`, so that a rename can put its contents there."""
-    return tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=_nearest_folder(target))
 
 
 @contextmanager
 def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collection[str] = ()) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `folder` if all goes well. Files that the user added stay."""
     target = check_output(folder, needed_bytes, stale)
-    with scratch_beside(target) as scratch:
+    with scratch_in(target.parent) as scratch:
         staged = Path(scratch, "new")
         staged.mkdir()
         yield staged
@@ -99,10 +83,6 @@ def flush(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
-
-
-def _nearest_folder(target: Path) -> Path:
-    return next(parent for parent in target.parents if parent.exists())
 
 
 def _our_files(folder: Path) -> list[str] | None:

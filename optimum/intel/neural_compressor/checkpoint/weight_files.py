@@ -1,7 +1,6 @@
 """Finding a model's weights in a folder or on the Hub, and what can be told of them without loading them."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+
+from ..model_files import find_file
 
 # In the order in which Transformers looks.
 USUAL_NAMES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
@@ -52,19 +53,3 @@ def is_optional(key: str) -> bool:
 def find_weight_file(source: str, file_names: tuple[str, ...] = USUAL_NAMES, **hub_options: Any) -> WeightFile | None:
     paths = (find_file(source, file_name, **hub_options) for file_name in file_names)
     return next((WeightFile(path) for path in paths if path), None)
-
-
-def find_file(source: str | os.PathLike[str], file_name: str, **hub_options: Any) -> Path | None:
-    """A file of a folder or of a Hub model, if it has one of that name."""
-    # Whoever loads the file does what these two ask.
-    options = {
-        name: value for name, value in hub_options.items() if name not in ("trust_remote_code", "force_download")
-    }
-    path = cached_file(
-        source,
-        file_name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-        **options,
-    )
-    return Path(path) if path else None

@@ -11,8 +11,8 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..checkpoint.weight_files import find_file
 from ..loading import load_model, read_config
+from ..model_files import find_file
 from ..nn.tensor import MatrixTensor
 from ..text.tokenizer import require_tokenizer
 from .models import language_model_class, weight_bytes

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.workflow import Workflow
 from ..loading import load_model
+from ..staging import check_room
 from ..training.trainer import INCTrainer
 from ..training.workflow.comparison import compare
 from ..training.workflow.models import Models
@@ -74,11 +74,7 @@ def _check_output(workflow: Workflow) -> Path:
         raise FileNotFoundError(f"resume_from_checkpoint: there is no checkpoint in {name}.")
     if any(output.glob("*")) and not (workflow.overwrite_output_dir or workflow.resume_from_checkpoint):
         raise FileExistsError(f"{name} is not empty: set overwrite_output_dir or resume_from_checkpoint to true.")
-    nearest = next(folder for folder in (output, *output.parents) if folder.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise type(error)(f"output_dir: {name} can't be written: {error.strerror} in {nearest}.") from error
+    check_room(f"output_dir: {name}", output)
     return output
 
 

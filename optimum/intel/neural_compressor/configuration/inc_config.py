@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from transformers.utils import cached_file
 
 from optimum.configuration_utils import BaseConfig
 
+from ..staging import scratch_in
 from ..version import __version__
 
 PARTS = ("quantization", "pruning", "distillation")
@@ -61,7 +61,7 @@ class INCConfig(BaseConfig):
         path = Path(save_directory, self.CONFIG_NAME).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         kept = {name: value for name, value in _read(path).items() if name in BOOKKEEPING} if path.exists() else {}
-        with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=path.parent) as scratch:
+        with scratch_in(path.parent) as scratch:
             staged = Path(scratch, self.CONFIG_NAME)
             staged.write_text(json.dumps(self.to_dict() | kept, indent=2) + "\n", encoding="utf-8")
             staged.replace(path)

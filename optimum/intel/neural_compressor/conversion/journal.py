@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from ..checkpoint.folder import check_output
 from ..configuration.recipe import Method
 from ..notices import logger
+from ..staging import scratch_in
 from .team import Team
 
 SETTINGS_FILE = "inc_unfinished.json"
@@ -130,5 +131,4 @@ def _discard(folder: Path) -> None:
 
 def scratch_folder(work_dir: Path | None) -> tempfile.TemporaryDirectory[str]:
     """On the disk of `work_dir` if there is one: the system's temporary folder is often memory."""
-    parent = work_dir and next(parent for parent in work_dir.resolve().parents if parent.exists())
-    return tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=parent)
+    return scratch_in(work_dir and work_dir.resolve().parent)

@@ -1,14 +1,13 @@
 """Draws error by layer, and error against size. matplotlib is optional, so it is imported late."""
 
-import os
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..staging import check_room, scratch_in
 from .divergence import Divergence
 from .layer_costs import LayerCost
 
@@ -34,11 +33,7 @@ def check_plotting(folder: str) -> None:
     if not folder:
         raise ValueError("--plot is empty: give a folder.")
     target = Path(folder).expanduser().absolute()
-    nearest = next(path for path in (target, *target.parents) if os.path.lexists(path))
-    try:
-        tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=nearest).cleanup()
-    except OSError as error:
-        raise type(error)(f"--plot {folder} can't be written: {error.strerror} in {nearest}.") from error
+    check_room(f"--plot {folder}", target)
     for name in (BY_LAYER, AGAINST_SIZE):
         if (target / name).is_dir():
             raise IsADirectoryError(f"--plot {folder} can't be written: {name} in it is a folder.")
@@ -54,7 +49,7 @@ def write_plots(evaluations: Sequence[Evaluation], folder: str) -> list[Path]:
     # Names are users' text, in which $ must not start a formula.
     with (
         style.context(["default", {"text.parse_math": False}]),
-        tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=target) as scratch,
+        scratch_in(target) as scratch,
     ):
         for name, draw in drawings.items():
             draw(evaluations).savefig(Path(scratch, name), dpi=130)

@@ -4,30 +4,16 @@ import os
 from typing import Any
 
 import torch
-from huggingface_hub.utils import validate_repo_id
 from transformers import AutoTokenizer
-from transformers.utils import cached_file
+
+from ..model_files import find_file, may_have_files
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 def find_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool = False, **hub_options: Any) -> Any:
     """The tokenizer at a folder or Hub name, or None. Given no files, `AutoTokenizer` would make up an empty one."""
-    if not os.path.isdir(source):
-        try:
-            validate_repo_id(os.fspath(source))
-        except ValueError:  # The model was made in memory, or its folder is gone.
-            return None
-    if not any(
-        cached_file(
-            source,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **hub_options,
-        )
-        for name in TOKENIZER_FILES
-    ):
+    if not (may_have_files(source) and any(find_file(source, name, **hub_options) for name in TOKENIZER_FILES)):
         return None
     try:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, **hub_options)

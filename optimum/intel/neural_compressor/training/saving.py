@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..auto import card_notes
 from ..checkpoint.card import read_facts, write_card
 from ..checkpoint.folder import flush, write_facts
 from ..checkpoint.manifest import FACTS_FILE
+from ..staging import scratch_in
 
 # What an earlier model may have left that would be loaded in place of the new weights.
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.*")
@@ -30,7 +30,7 @@ def save_final(model: Any, processor: Any, parts: dict[str, dict[str, Any]], fol
     if target.is_file():
         raise NotADirectoryError(f"The output {folder} is a file: give a folder.")
     target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=target) as scratch:
+    with scratch_in(target) as scratch:
         staged = Path(scratch, "new")
         model.save_pretrained(staged)
         if processor is not None:

@@ -11,8 +11,9 @@ import gguf
 import torch
 from tqdm.auto import tqdm
 
+from ...staging import check_room, scratch_in
 from ...weight import QuantizedWeight
-from ..folder import check_room, flush, scratch_beside
+from ..folder import flush
 from .encoding import encode_floats, encode_quantized
 from .header import Header
 from .tensors import as_llama_cpp_takes, gguf_name, parameters_of
@@ -38,7 +39,7 @@ def check_file(path: str | os.PathLike[str], needed_bytes: int = 0) -> Path:
         raise IsADirectoryError(f"The output {path} is a folder: give a file, such as model.gguf.")
     if target.exists() and not (target.is_file() and _first_bytes(target) in (b"", b"GGUF")):
         raise FileExistsError(f"{path} is not a GGUF file, so it is not replaced: give a new name.")
-    check_room(path, target, needed_bytes)
+    check_room(path, target.parent, needed_bytes)
     return target
 
 
@@ -47,7 +48,7 @@ def write_gguf(model: Any, header: Header, path: str | os.PathLike[str]) -> list
     target, writer, family, config = check_file(path), header.writer, header.family, header.config
     parameters = [(name, gguf_name(family, config, name), value) for name, value in parameters_of(model, family)]
     written = []
-    with scratch_beside(target) as scratch, tempfile.TemporaryFile(dir=scratch) as tensors:
+    with scratch_in(target.parent) as scratch, tempfile.TemporaryFile(dir=scratch) as tensors:
         # The header comes first, and gives each tensor's type. Until all are known, their bytes wait on this disk.
         writer.temp_file = tensors  # type: ignore[assignment]
         if header.rotary_divisors is not None:
