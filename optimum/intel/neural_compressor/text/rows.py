@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .columns import choose_column, words
+from .tokenizer import well_formed
 
 _SAMPLE_ROWS = 100
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -33,8 +34,7 @@ def pieces(rows: Iterator[Any], tokenizer: Any, column: str | None) -> Iterator[
             if isinstance(piece, list | Passage):
                 yield piece
             elif piece.strip():
-                # JSON can spell half of a surrogate pair, on which tokenizers fail.
-                yield separator + piece.encode(errors="replace").decode()
+                yield separator + well_formed(piece)
                 separator = "\n\n"
 
 
@@ -131,4 +131,4 @@ def _chat_tokens(turns: Sequence[Any], tokenizer: Any) -> list[int]:
         text = tokenizer.apply_chat_template(chat, tokenize=False)
     except Exception as error:  # a template is a program, and raises what it likes
         raise ValueError(f"the chat template refused a chat ({error}). Correct it, or pass plain text.") from error
-    return tokenizer(text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)["input_ids"]
+    return tokenizer(well_formed(text), add_special_tokens=False, verbose=False)["input_ids"]

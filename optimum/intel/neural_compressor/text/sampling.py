@@ -12,7 +12,7 @@ from typing import Any
 
 from .files import read_file
 from .media import media_files, read_media
-from .sources import describe, is_hub_name
+from .sources import describe, first_line, is_hub_name
 
 # Leading zeros mark a code, and not a number.
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,17})")
@@ -56,7 +56,7 @@ def hub_dataset(name: str, configuration: str | None, count: int | None, seed: i
         if options.get("streaming"):
             return list(islice(dataset, count))
     except Exception as error:  # the Hub, HTTP and file system layers share no base class
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise OSError(
             f"{name!r} is no file, no folder of images or sound, and no dataset that loads ({cause})."
         ) from error

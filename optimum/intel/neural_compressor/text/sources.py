@@ -27,6 +27,11 @@ def describe(dataset: Any) -> str:
     return f"the dataset ({type(dataset).__name__})"
 
 
+def first_line(error: Exception) -> str:
+    """The `datasets` library's errors go on for pages."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def read(dataset: Any, column: str | None) -> Generator[Any, None, None]:
     if isinstance(dataset, str | os.PathLike):
         path = os.path.expanduser(dataset)
@@ -56,7 +61,7 @@ def _stream_from_hub(name: str) -> Iterator[Any]:
     try:
         yield from datasets.load_dataset(name, split="train", streaming=True).shuffle(seed=42)
     except Exception as error:  # the Hub, HTTP and file system layers share no base class
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise OSError(
             f"it is no local file, and streaming its train split from the Hub failed ({cause}). "
             "Check the name and the connection, or pass a local file or a loaded Dataset."

@@ -28,6 +28,11 @@ def require_tokenizer(source: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
+def well_formed(text: str) -> str:
+    """JSON can spell half of a surrogate pair, on which tokenizers fail."""
+    return text.encode(errors="replace").decode()
+
+
 def context_length(model: Any) -> int | None:
     length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None

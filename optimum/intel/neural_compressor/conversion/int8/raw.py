@@ -10,7 +10,7 @@ import transformers
 from ...text.columns import choose_column
 from ...text.media import samples_at
 from ...text.sampling import hub_dataset, is_local, local_rows
-from ...text.tokenizer import context_length, find_tokenizer
+from ...text.tokenizer import context_length, find_tokenizer, well_formed
 
 LONGEST_TEXT = 512
 IMAGE_COLUMNS, SOUND_COLUMNS = ("image", "img"), ("audio",)
@@ -64,7 +64,7 @@ class Preparer:
     def _text(self, text: str) -> dict[str, Any]:
         # Two short of the context, since some encoders number their positions from 2.
         length = min(LONGEST_TEXT, (context_length(self.model) or LONGEST_TEXT + 2) - 2)
-        return dict(self._tokenizer(text.encode(errors="replace").decode(), truncation=True, max_length=length))
+        return dict(self._tokenizer(well_formed(text), truncation=True, max_length=length))
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from ...configuration.workflow import Workflow
 from ...text.columns import is_prose, is_text_name, words
 from ...text.files import read_file
+from ...text.sources import first_line
 
 LABEL_NAMES = ("label", "labels", "target", "class", "category", "sentiment", "score")
 PAIRS = (("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"), ("question1", "question2"))
@@ -58,7 +59,7 @@ def _load_split(workflow: Workflow, split: str) -> Any:
     try:
         return datasets.load_dataset(name, subset, split=split, **options)
     except Exception as error:  # The Hub, HTTP and file system layers share no base class.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise OSError(f"{cause}. Check the name and the connection, or give train_file and validation_file.") from error
 
 

@@ -6,6 +6,7 @@ import torch
 from transformers import DataCollatorWithPadding
 
 from ...configuration.workflow import Workflow
+from ...text.tokenizer import well_formed
 from ..technique import Inputs
 from .examples import Examples, read_examples
 from .labels import find_labels
@@ -68,8 +69,7 @@ class Task:
     def _rows(self, examples: Examples | None) -> Rows:
         if examples is None:
             return []
-        # JSON can spell half of a surrogate pair, on which tokenizers fail.
-        texts = ([text.encode(errors="replace").decode() for text in column] for column in examples.texts)
+        texts = ([well_formed(text) for text in column] for column in examples.texts)
         padding = "max_length" if self.workflow.pad_to_max_length else False
         columns = dict(self.tokenizer(*texts, truncation=True, max_length=self.length, padding=padding))
         columns |= {"labels": self.labels.encode(examples)} if examples.labels else {}
