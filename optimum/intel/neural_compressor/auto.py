@@ -39,6 +39,7 @@ from .conversion.methods import CHECKS
 from .conversion.stored import ON_DISK, read_on_demand
 from .nn.layers import has_adapters, memory_footprint
 from .runtime.attach import attach
+from .task_names import loader_of
 from .text.tokenizer import find_tokenizer, require_tokenizer
 
 METHOD = "inc"
@@ -237,8 +238,6 @@ def _write(model: Any, max_shard_size: int | str | None, folder: str | os.PathLi
 
 def card_notes(model: Any, source: str) -> dict[str, Any]:
     """What a model's card says that its files don't."""
-    from .task_names import loader_of  # The classes that it names import this file.
-
     loader = getattr(loader_of(model), "__name__", None) or model._auto_class or type(model).__name__
     has_own_code, tags = bool(model._auto_class), list(model.model_tags or ())
     return {"origin": find_origin(source), "loader": loader, "has_own_code": has_own_code, "tags": tags}

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from .loading import load_model
+from .task_names import LOADERS
 
 
 class INCModel:
@@ -113,6 +114,9 @@ class INCModelForSpeechSeq2Seq(INCModel):
 class INCModelForCTC(INCModel):
     auto_model_class = transformers.AutoModelForCTC
     export_feature = "automatic-speech-recognition"
+
+
+LOADERS.extend([INCModel, *INCModel.__subclasses__()])
 
 
 def _check_same_config(given: Any, own: Any) -> None:

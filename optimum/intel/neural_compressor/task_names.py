@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from . import modeling
-
-LOADERS: list[Any] = [modeling.INCModel, *modeling.INCModel.__subclasses__()]
+# `INCModel` and its subclasses, which modeling.py enters here.
+LOADERS: list[Any] = []
 
 
 def classes_for(task: str, config: Any) -> list[Any]:
@@ -36,7 +35,7 @@ def loader_of(model: Any) -> Any:
     """The `INCModel` class that builds this very class, or None."""
     config = getattr(model, "config", None)
     # BART's generating class also fills masks, which is the rarer use.
-    ordered = sorted(LOADERS, key=lambda loader: loader is modeling.INCModelForMaskedLM)
+    ordered = sorted(LOADERS, key=lambda loader: loader.export_feature == "fill-mask")
     return next((loader for loader in ordered if type(model) in _mapped(loader.auto_model_class, config)), None)
 
 
