@@ -6,9 +6,11 @@ TORCH_CPU ?= torch==2.13.0+cpu
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= 2
+# Versions to hold, such as transformers==5.5.0. They take effect in a new venv.
+PINS ?=
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
-.PHONY: help install demo test test-cross test-ecosystem test-llama-cpp lint format benchmark clean
+.PHONY: help install demo test test-cross test-install test-ecosystem test-llama-cpp lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -21,6 +23,11 @@ demo: install ## Quantize SmolLM2-135M to 4 bits, and ask it a question
 
 test: install ## Run the tests (JOBS=0 keeps them in one process)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile $(ARGS)
+
+test-install: ## Install from the wheel, the source package and git, with and without optimum-intel, and run the job
+	$(MAKE) VENV=$(VENV)-install $(VENV)-install/.made
+	$(VENV)-install/bin/pip install -q "torch>=2.8" build pytest
+	$(VENV)-install/bin/python -m pytest -q --confcutdir tests/install tests/install $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qemu, on Arm and on old x86 CPUs
@@ -42,10 +49,11 @@ build/check-%: $(NATIVE)
 	mkdir -p build
 	$*-linux-gnu-g++ -std=c++17 -O3 -fwrapv -ffp-contract=fast -fno-math-errno -w -static -fopenmp $(filter %.cpp,$^) -o $@
 
-lint: install ## Check style and types
+lint: install ## Check style, types and unsafe calls
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/bandit -q -c pyproject.toml -r optimum _optimum_inc_hook.py setup.py
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: install ## Format the code
@@ -57,7 +65,7 @@ benchmark: install ## Compare with float32, PyTorch's int4 op, llama.cpp and Ope
 	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(ARGS)
 
 clean: ## Remove the venv and what was built
-	rm -rf $(VENV) build *.egg-info optimum/intel/neural_compressor/kernels/libinc.so
+	rm -rf $(VENV) $(VENV)-install dist build *.egg-info optimum/intel/neural_compressor/kernels/libinc.so
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
@@ -69,5 +77,5 @@ endif
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.made pyproject.toml setup.py $(NATIVE)
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev]" $(PINS)
 	touch $@
