@@ -1,6 +1,11 @@
 import logging
+import os
 
 import pytest
+import torch
+
+if not torch.accelerator.is_available():  # Triton reads this when Transformers first imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.notices import logger, say_once

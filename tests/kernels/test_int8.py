@@ -12,8 +12,8 @@ from optimum.intel.neural_compressor.kernels.matrix import Window, convolve_floa
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from optimum.intel.neural_compressor.weight import FLOAT_TYPES, InputScales, QuantizedWeight, Rounding, Scheme
 from tests.isas import using_threads
-from tests.kernels.test_native import random_weight
 from tests.tiny import relative_error
+from tests.weights import random_weight
 
 ROW = Scheme(8, -1, True)
 

@@ -8,7 +8,7 @@ from optimum.intel.neural_compressor.kernels.sparse import SparseMatrix
 from optimum.intel.neural_compressor.weight import FLOAT_TYPES, QuantizedWeight
 from tests.isas import using_threads
 from tests.kernels.test_int8 import ROW, packed, random_scales
-from tests.kernels.test_native import random_weight
+from tests.weights import random_weight
 
 
 def pruned(outputs, inputs, density, block=4, scale_dtype=torch.float32):

@@ -13,7 +13,7 @@ WHOLE_ROW = -1
 FALLBACK_GROUP_SIZES = (64, 32, 16, 8)
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Codes are packed and unpacked about this many at a time, so that what lies between stays in a cache.
-SLICE_CODES = 1 << 19
+SLICE_CODES, GPU_SLICE_CODES = 1 << 19, 1 << 25
 
 
 class Rounding(IntEnum):
@@ -79,7 +79,7 @@ def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
         stream = codes[:, 0::2] | codes[:, 1::2] << 4 if bits == 4 else codes
         return stream.reshape(-1).view(torch.int32).view(rows, -1)
     words = codes.new_empty((rows, word_count(count, bits)), dtype=torch.int32)
-    for part in _row_slices(rows, count):
+    for part in _row_slices(codes, count):
         lanes = _padded(codes[part], count + -count % 32).view(torch.int64)
         for width, low in _merges(bits):
             lanes = (lanes >> width & low).bitwise_left_shift_(width * bits // 8).bitwise_or_(lanes & low)
@@ -94,7 +94,7 @@ def unpack_bits(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     if bits in (4, 8):
         return (torch.stack((stream & 15, stream >> 4), dim=-1).flatten(1) if bits == 4 else stream)[:, :count]
     codes = stream.new_empty((len(words), count))
-    for part in _row_slices(len(words), count):
+    for part in _row_slices(words, count):
         eights = _padded(stream[part], math.ceil(count / 32) * 4 * bits).unflatten(1, (-1, bits))
         lanes = F.pad(eights, (0, 8 - bits)).flatten(1).view(torch.int64)
         for width, low in reversed(_merges(bits)):
@@ -109,9 +109,9 @@ def _merges(bits: int) -> list[tuple[int, int]]:
     return [(width, sum(2 ** (width * bits // 8) - 1 << at for at in range(0, 64, 2 * width))) for width in (8, 16, 32)]
 
 
-def _row_slices(rows: int, count: int) -> Iterator[slice]:
-    step = max(1, SLICE_CODES // count)
-    return (slice(first, first + step) for first in range(0, rows, step))
+def _row_slices(rows: torch.Tensor, count: int) -> Iterator[slice]:
+    step = max(1, (SLICE_CODES if rows.is_cpu else GPU_SLICE_CODES) // count)
+    return (slice(first, first + step) for first in range(0, len(rows), step))
 
 
 def _padded(values: torch.Tensor, width: int) -> torch.Tensor:
@@ -138,11 +138,14 @@ class InputScales:
         if self.multipliers is not None and not is_finite(self.multipliers):
             raise ValueError("the multipliers of its inputs hold NaN or infinity")
 
+    def to(self, device: torch.device | str) -> "InputScales":
+        return self if self.multipliers is None else replace(self, multipliers=self.multipliers.to(device))
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, InputScales) or (self.scale, self.zero_point) != (other.scale, other.zero_point):
             return False
         ours, theirs = self.multipliers, other.multipliers
-        return ours is theirs or (ours is not None and theirs is not None and torch.equal(ours, theirs))
+        return ours is theirs or (ours is not None and theirs is not None and torch.equal(ours.cpu(), theirs.cpu()))
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,16 @@ class QuantizedWeight:
     @property
     def outputs(self) -> int:
         return len(self.words)
+
+    @property
+    def device(self) -> torch.device:
+        return self.words.device
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        if self.device == torch.device(device):
+            return self
+        tensors = {name: part.to(device) for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
+        return replace(self, input_scales=self.input_scales.to(device), **tensors)  # type: ignore[arg-type]
 
     def codes(self) -> torch.Tensor:
         """uint8 [outputs, inputs], with the columns as `input_order` has them."""

@@ -11,6 +11,8 @@ MIDDLE_CODE = 8
 
 
 class AtenMatrix(PackedMatrix):
+    name = "aten"
+
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         super().__init__(weight, rounding, is_table)
         self.data = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.codes().int(), 1)
@@ -20,7 +22,7 @@ class AtenMatrix(PackedMatrix):
     @classmethod
     def obstacle(cls, weight: QuantizedWeight, is_table: bool) -> str | None:
         if weight.scheme.bits != 4 or weight.scheme.group_size not in GROUP_SIZES or weight.outputs % 16 or is_table:
-            return "PyTorch's int4 op does not take this layer"
+            return "PyTorch's op takes linear layers of 4 bits, in groups of 32 to 256, with a multiple of 16 outputs"
         return None
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

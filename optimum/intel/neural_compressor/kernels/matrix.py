@@ -9,6 +9,17 @@ import torch.nn.functional as F
 
 from ..notices import say_once
 from ..weight import QuantizedWeight, Rounding
+from .devices import CPU
+
+BACKEND_VARIABLE = "OPTIMUM_INC_BACKEND"
+
+
+class BackendError(RuntimeError):
+    """The back end that was asked for can't do it. Nothing is wrong with the model."""
+
+    @classmethod
+    def for_layer(cls, name: str, outputs: int, inputs: int, reason: str) -> "BackendError":
+        return cls(f"{BACKEND_VARIABLE}={name} can't run a layer of {inputs} inputs and {outputs} outputs: {reason}.")
 
 
 class Window(NamedTuple):
@@ -50,6 +61,7 @@ def convolve_floats(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | 
 class Matrix(ABC):
     outputs: int
     inputs: int
+    device = CPU
 
     @abstractmethod
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -76,13 +88,14 @@ class Matrix(ABC):
 class PackedMatrix(Matrix):
     """A quantized weight in one back end's layout. It never changes, so copies of a model share it."""
 
+    name: str  # As OPTIMUM_INC_BACKEND spells it.
     nbytes: int
 
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         self.outputs, self.inputs, self.scheme = weight.outputs, weight.inputs, weight.scheme
         weight.check_rounding(Rounding(rounding))
         self.scale_dtype, self.input_scales = weight.scales.dtype, weight.input_scales
-        self.rounding, self.is_table = rounding, is_table
+        self.rounding, self.is_table, self.device = rounding, is_table, weight.device
 
     @classmethod
     def obstacle(cls, weight: QuantizedWeight, is_table: bool) -> str | None:
@@ -90,7 +103,8 @@ class PackedMatrix(Matrix):
         return None
 
     @abstractmethod
-    def unpack(self) -> QuantizedWeight: ...
+    def unpack(self) -> QuantizedWeight:
+        """On the CPU."""
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         check_ids(ids, self.outputs)
@@ -103,7 +117,7 @@ class PackedMatrix(Matrix):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.unpack(), self.rounding, self.is_table)
+        return type(self), (self.unpack().to(self.device), self.rounding, self.is_table)
 
 
 def check_ids(ids: torch.Tensor, count: int) -> None:

@@ -15,6 +15,8 @@ GRADIENT_SLICE = 1 << 20  # Weights.
 
 
 class NativeMatrix(PackedMatrix):
+    name = "native"
+
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         super().__init__(weight, rounding, is_table)
         scheme = self.scheme

@@ -8,7 +8,7 @@ import torch
 from ..weight import QuantizedWeight, in_input_order
 from .matrix import PackedMatrix
 
-SHARED_FACTS = ("outputs", "inputs", "scheme", "scale_dtype", "input_scales", "rounding", "is_table")
+SHARED_FACTS = ("name", "device", "outputs", "inputs", "scheme", "scale_dtype", "input_scales", "rounding", "is_table")
 
 
 class OrderedMatrix(PackedMatrix):
@@ -30,7 +30,7 @@ class OrderedMatrix(PackedMatrix):
         return in_input_order(self.inner.dequantize(), self.order)
 
     def unpack(self) -> QuantizedWeight:
-        return replace(self.inner.unpack(), input_order=self.order)
+        return replace(self.inner.unpack(), input_order=self.order.cpu())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedMatrix, (self.inner, self.order)

@@ -10,6 +10,8 @@ SLICE_VALUES = 1 << 19
 
 
 class PortableMatrix(PackedMatrix):
+    name = "portable"
+
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         super().__init__(weight, rounding, is_table)
         self.weight = weight

@@ -25,6 +25,8 @@ _matrices: "weakref.WeakValueDictionary[int, SparseMatrix]" = weakref.WeakValueD
 
 
 class SparseMatrix(PackedMatrix):
+    name = "native"
+
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         super().__init__(weight, rounding, is_table)
         blocks = _blocks(weight)

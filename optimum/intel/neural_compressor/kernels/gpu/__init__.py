@@ -1,0 +1,1 @@
+"""Weights on a GPU: one copy of the codes, and several kernels that read it."""

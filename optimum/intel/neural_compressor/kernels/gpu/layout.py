@@ -1,0 +1,107 @@
+"""How a weight lies in a GPU's memory.
+
+Plain: each output's codes are the bit stream of `pack_bits`. At 8 bits they are less 128, as PyTorch's int8 ops want.
+
+Tiled, for PyTorch's int4 op on CUDA: int32 [outputs / 8, inputs / 128, 8 outputs, 16 words]. Of an output's 128 inputs,
+number 32 j + 8 r + 2 q + h is in word 4 q + j, at nibble 4 h + r.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...weight import BITS, FLOAT_TYPES, QuantizedWeight, Rounding, pack_bits, unpack_bits, word_count
+
+TILE_OUTPUTS, TILE_INPUTS = 8, 128
+SIGN_BIT = 0x80
+# A product or gradient that needs float values makes this many at a time.
+SLICE_VALUES = 1 << 25
+
+
+class Held(NamedTuple):
+    """Tensors first and numbers after, as an op takes them."""
+
+    words: torch.Tensor  # int32 [outputs, words], plain or tiled
+    scales: torch.Tensor  # [groups, outputs]
+    zero_points: torch.Tensor | None  # uint8 [groups, outputs]
+    prepared: torch.Tensor | None  # What PyTorch's op for this weight wants besides: see ops.py.
+    inputs: int
+    bits: int
+    tiled: bool
+    rounding: int
+    input_scale: float  # With `input_zero`, the grid of Rounding.STATIC.
+    input_zero: int
+    backend: str  # The only one that may run it, or "".
+
+    @property
+    def outputs(self) -> int:
+        return self.words.shape[0]
+
+    @property
+    def group(self) -> int:
+        return self.inputs // self.scales.shape[0]
+
+    @property
+    def is_exact(self) -> bool:
+        """float32 inputs must keep all of their digits."""
+        return self.rounding in (Rounding.NONE, Rounding.TWICE)
+
+    def check(self) -> None:
+        """The programs trust these shapes."""
+        parts = [part for part in self[:3] if isinstance(part, torch.Tensor)]
+        fits = self.bits in BITS and self.words.dtype == torch.int32 and self.scales.shape[1:] == (self.outputs,)
+        fits = fits and self.words.shape[1:] == (word_count(self.inputs, self.bits),)
+        fits = fits and self.group * len(self.scales) == self.inputs and parts[-1].shape == self.scales.shape
+        fits = fits and all(part.is_contiguous() and part.device == self.words.device for part in parts)
+        if not fits or (self.tiled and not fits_tiles(self.bits, self.outputs, self.inputs)):
+            raise ValueError(f"These are not the parts of a weight of {self.inputs} inputs and {self.bits} bits.")
+
+    def check_operands(self, x: torch.Tensor, bias: torch.Tensor | None) -> None:
+        device = self.words.device
+        if x.dtype not in FLOAT_TYPES or x.device != device:
+            wanted = f"float32, bfloat16 or float16 on {device}"
+            raise TypeError(f"A quantized layer takes {wanted}, not {x.dtype} on {x.device}.")
+        if not x.dim() or x.shape[-1] != self.inputs:
+            raise ValueError(f"A quantized layer of {self.inputs} inputs was given a tensor of shape {list(x.shape)}.")
+        if bias is not None and (bias.shape != (self.outputs,) or bias.device != device):
+            raise ValueError(f"The bias must be [{self.outputs}] on {device}, not {list(bias.shape)} on {bias.device}.")
+
+    def slices(self) -> Iterator[slice]:
+        step = max(1, SLICE_VALUES // self.inputs // TILE_OUTPUTS) * TILE_OUTPUTS
+        return (slice(first, min(first + step, self.outputs)) for first in range(0, self.outputs, step))
+
+    def codes(self, words: torch.Tensor) -> torch.Tensor:
+        """uint8 [outputs, inputs], of some rows of `self.words`: whole tiles, if it is tiled."""
+        codes = unpack_bits(words, self.bits, self.inputs)
+        if self.tiled:  # [tile, block, output, q, j, h, r]
+            codes = codes.reshape(-1, self.inputs // TILE_INPUTS, TILE_OUTPUTS, 4, 4, 2, 4)
+            return codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(-1, self.inputs)
+        return codes ^ SIGN_BIT if self.bits == 8 else codes
+
+    def floats(self, outputs: slice | torch.Tensor) -> torch.Tensor:
+        """float32 [outputs, inputs], by PyTorch's plain ops."""
+
+        def pick(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+            if isinstance(outputs, slice):
+                return tensor.movedim(axis, 0)[outputs]
+            return tensor.index_select(axis, outputs).movedim(axis, 0)  # Unlike [], it refuses a negative id.
+
+        values = self.codes(pick(self.words, 0)).unflatten(1, (-1, self.group)).float()
+        values -= 2 ** (self.bits - 1) if self.zero_points is None else pick(self.zero_points, 1)[..., None]
+        return values.mul_(pick(self.scales, 1)[..., None]).flatten(1)
+
+
+def plain_words(weight: QuantizedWeight) -> torch.Tensor:
+    words = weight.words.contiguous()
+    return (words.view(torch.uint8) ^ SIGN_BIT).view(torch.int32) if weight.scheme.bits == 8 else words
+
+
+def fits_tiles(bits: int, outputs: int, inputs: int) -> bool:
+    return bits == 4 and outputs % TILE_OUTPUTS == 0 and inputs % TILE_INPUTS == 0
+
+
+def tiled_words(codes: torch.Tensor) -> torch.Tensor:
+    outputs, inputs = codes.shape
+    codes = codes.reshape(-1, TILE_OUTPUTS, inputs // TILE_INPUTS, 4, 4, 4, 2)  # [tile, output, block, j, r, q, h]
+    return pack_bits(codes.permute(0, 2, 1, 5, 3, 6, 4).reshape(outputs, inputs), 4)
