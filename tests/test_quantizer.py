@@ -74,7 +74,7 @@ def test_wrong_models_configs_and_devices_are_refused(quantized):
         convert_to_quantized_model(quantized(), config)
     with pytest.raises(ValueError, match="on the device meta"):
         convert_to_quantized_model(tiny_model("llama").to("meta"), config)
-    with pytest.raises(ValueError, match="device='xpu'"):
-        convert_to_quantized_model(tiny_model("llama"), config, device="xpu")
+    with pytest.raises(ValueError, match="device='xpu:99'"):
+        convert_to_quantized_model(tiny_model("llama"), config, device="xpu:99")
     with pytest.raises(TypeError, match=r"transformers\..*GPTQConfig is not supported"):
         convert_to_quantized_model(tiny_model("llama"), transformers.GPTQConfig(bits=4))

@@ -180,9 +180,9 @@ def test_a_subfolder_loads_and_keeps_its_tokenizer(folder, load, tmp_path):
     assert (tmp_path / "again" / "tokenizer.json").exists()
 
 
-def test_another_device_is_refused(folder, load):
-    with pytest.raises(ValueError, match="CPU only"):
-        load(folder, device_map="cuda")
+def test_a_missing_device_is_refused(folder, load):
+    with pytest.raises(ValueError, match="'cuda:99' is not available"):
+        load(folder, device_map="cuda:99")
 
 
 def test_the_body_loads_alone_or_under_a_new_head(model, folder):

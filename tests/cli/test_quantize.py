@@ -112,7 +112,7 @@ def test_an_encoder_needs_a_dataset_for_gptq(refused, encoder):
         (("--bits", 4, "--dataset-column", "a"), "without a dataset"),
         (("--task", "juggling"), "--task juggling"),
         (("--task", "image-classification"), "--task image-classification"),
-        (("--device", "cuda"), "--device='cuda'"),
+        (("--device", "cuda:99"), "--device='cuda:99'"),
         (("--layer-wise", "--method", "best"), "use_layer_wise"),
         (("--max-size", "big"), "max_size='big'"),
         (("--max-size", "1GB", "--bits", 4), "bits would have no effect"),

@@ -58,7 +58,7 @@ def test_an_old_config_survives_a_dict(config_class):
     "options",
     [
         {"weight_dtype": "nf4"},
-        {"device": "xpu"},
+        {"device": "xpu:99"},
         {"max_size": "9MB"},
         {"quant_method": "gptq"},
         {"quant_lm_head": True, "embedding_bits": 16},

@@ -46,7 +46,7 @@ def test_a_config_survives_json_that_sorts_its_keys():
     ("options", "words"),
     [
         ({"approach": "qat"}, "approach='qat'"),
-        ({"device": "xpu"}, "device='xpu'"),
+        ({"device": "xpu:99"}, "device='xpu:99'"),
         ({"backend": "ipex"}, "backend='ipex'"),
         ({"domain": "speech"}, "domain='speech'"),
         ({"reduce_range": True}, "reduce_range"),

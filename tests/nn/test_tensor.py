@@ -132,6 +132,6 @@ def test_a_packed_weight_cannot_be_changed_in_place(quantized):
         weight.data[3] = 0
 
 
-def test_moving_to_another_device_is_refused(quantized):
-    with pytest.raises(ValueError, match="CPU only"):
+def test_moving_to_a_device_that_holds_nothing_is_refused(quantized):
+    with pytest.raises(ValueError, match="meta"):
         quantized().to("meta")

@@ -73,7 +73,7 @@ class _Quantize(_Command):
             "--embedding-bits", type=int, help="for embeddings and head, or 16 for float (default: 8, or by --max-size)"
         )
         _add_dataset(parser, None, None)
-        parser.add_argument("--device", default="cpu", help="cpu")
+        parser.add_argument("--device", default="cpu", help="or xpu, cuda, cuda:1...: it computes, one block at a time")
         parser.add_argument("--max-size", help="such as 90MB: chooses bits and group size for each layer to fit it")
         parser.add_argument(
             "--override",

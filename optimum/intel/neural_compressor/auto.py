@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -32,12 +33,16 @@ from .configuration.neural_compressor import is_neural_compressors, translate
 from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.convert import quantize_model
-from .conversion.errors import check_device, check_float_model
+from .conversion.errors import check_float_model
 from .conversion.int8.convert import quantize_int8
 from .conversion.int8.group import STATIC_WORDS
 from .conversion.methods import CHECKS
 from .conversion.stored import ON_DISK, read_on_demand
+from .kernels.backends import staging
+from .kernels.devices import CPU
+from .nn.compiling import spare_packed_weights
 from .nn.layers import has_adapters, memory_footprint
+from .nn.placement import Placement, place
 from .runtime.attach import attach
 from .task_names import loader_of
 from .text.tokenizer import find_tokenizer, require_tokenizer
@@ -78,6 +83,8 @@ class INCHfQuantizer(HfQuantizer):
 
     is_trainable = True  # Gradients pass through the layers, to adapters and norms.
     is_qat_trainable = True  # Or Trainer would refuse the model, even for evaluation.
+    is_compileable = True
+    placement: Placement | None = None
     tokenizer: Any = None
     find_tokenizer: Any = None  # For a loaded model: a tokenizer is large, and only saving needs it.
     source = ""  # The folder or Hub name that the model came from.
@@ -86,12 +93,18 @@ class INCHfQuantizer(HfQuantizer):
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        check_device(device_map, "device_map")
+    def update_device_map(self, device_map: Any) -> Any:
+        """Transformers would plan for float weights. So it loads on the CPU, and the model moves afterwards."""
+        self.placement = Placement.read(device_map)
+        if getattr(self.quantization_config, "use_layer_wise", None):
+            return dict(ON_DISK)
+        return "sequential" if self.placement and isinstance(device_map, str) else None
 
-    def update_device_map(self, device_map: Any) -> dict[str, str] | None:
-        # "auto" would plan for float weights.
-        return dict(ON_DISK) if getattr(self.quantization_config, "use_layer_wise", None) else None
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        """The only hook that is told of `max_memory`, and only for a strategy such as "sequential"."""
+        assert self.placement
+        self.placement.max_memory = max_memory
+        return {"cpu": sys.maxsize}
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         # Only the files show which subfolder the model is in.
@@ -108,14 +121,17 @@ class INCHfQuantizer(HfQuantizer):
             if self.quantization_config.use_layer_wise:
                 read_on_demand(model)
             tokenizer = self.find_tokenizer() if self.quantization_config.tokenizer is None else None
-            quantize_in_place(model, self.quantization_config, tokenizer).hf_quantizer.source = self.source
-            return model
+            config = on_device(self.quantization_config, self.placement.first_gpu if self.placement else CPU)
+            quantize_in_place(model, config, tokenizer).hf_quantizer.source = self.source
+            return place(model, self.placement)
         reader = self.__dict__.pop("reader")
         try:
             config = config_from_options(reader.manifest.options)
         except (TypeError, ValueError) as error:
             raise ValueError(f"The quantization_config of config.json is damaged: {error}") from error
-        reader.load_weights(model)
+        with staging(self.placement is not None):
+            reader.load_weights(model)
+        place(model, self.placement)
         _equip(model, self, config, reader.report)
         if (reader.folder / FACTS_FILE).exists():  # It may also tell of pruning and distillation.
             saved = INCConfig.from_pretrained(reader.folder)
@@ -188,6 +204,14 @@ def check_config(config: Any) -> Any:
         raise TypeError(f"{name} is not supported: use INCWeightQuantizationConfig or another config of {__package__}.")
     if check_method := CHECKS.get(config.recipe().method):
         check_method()
+    return config
+
+
+def on_device(config: Any, device: torch.device) -> Any:
+    """A checked copy that computes on `device`, unless the config names a GPU itself."""
+    config = copy.copy(check_config(config))
+    if config.recipe().device == CPU and device != CPU:
+        config.device = device
     return config
 
 
@@ -271,6 +295,7 @@ def register() -> None:
     """
     narrowing.register()
     after_import("peft", wrap_peft)
+    after_import("torch._dynamo.variables.builder", spare_packed_weights)
     register_quantization_config(METHOD)(INCWeightQuantizationConfig)
     register_quantizer(METHOD)(INCHfQuantizer)
     stock_from_dict, stock_from_config = AutoQuantizationConfig.from_dict, AutoHfQuantizer.from_config

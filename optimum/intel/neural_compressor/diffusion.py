@@ -26,9 +26,9 @@ from .checkpoint.report import Report
 from .configuration.int8_recipe import Int8Recipe
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
-from .conversion.errors import check_device
 from .conversion.int8.convert import quantize_int8
 from .conversion.state import give_own_config
+from .kernels.devices import CPU, find_device
 from .nn.layers import memory_footprint
 from .nn.tensor import MatrixTensor
 
@@ -56,14 +56,14 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
         wanted = [name for name in COMPONENTS if name not in kwargs]
         folder = _fetch(source, [f"{name}/{file}" for name in wanted for file in (CONFIG_FILE, FACTS_FILE)], kwargs)
         configs = {name: config for name in wanted if (config := _quantized_config(folder / name))}
-        if configs:
-            check_device(kwargs.pop("device_map", None), "device_map")
+        device = find_device(kwargs.pop("device_map", None), "device_map") if configs else CPU
         for name, config in configs.items():
             if name != "text_encoder":  # Transformers loads that one, through our quantizer.
                 folder = _fetch(source, [f"{name}/*"], kwargs)
                 module_class = _module_class(config, folder / name)
                 kwargs[name] = ComponentReader(folder / name, config).load(module_class, _dtype(name, kwargs))
-        return super().from_pretrained(source, **kwargs)
+        pipeline = super().from_pretrained(source, **kwargs)
+        return pipeline if device == CPU else pipeline.to(device)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         """The folder appears whole or not at all."""

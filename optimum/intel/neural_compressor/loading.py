@@ -12,19 +12,22 @@ from transformers import AutoConfig
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .adapters.folders import add_saved_adapter, find_base
-from .auto import SavedConfig, check_config, quantize_in_place
+from .auto import SavedConfig, check_config, on_device, quantize_in_place
 from .checkpoint.manifest import is_ours
 from .checkpoint.old_pickle import holds_recipe
 from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
 from .configuration.inc_config import INCConfig
 from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
-from .conversion.errors import check_device, check_float_config
+from .conversion.errors import check_float_config
 from .conversion.journal import scratch_folder
 from .conversion.methods import folds_scales
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
+from .kernels.backends import staging
+from .kernels.devices import CPU
 from .model_files import find_file
+from .nn.placement import Placement, place
 from .notices import say_once
 from .old_loading import load_old
 from .tasks import architecture_for, check_head, pooler_options
@@ -43,13 +46,13 @@ def load_model(
 ) -> Any:
     """With `model_class` None, the class that saved the model."""
     name = os.path.expanduser(name)
-    check_device(kwargs.pop("device_map", None), "device_map")
+    placement = Placement.read(kwargs.pop("device_map", None), kwargs.pop("max_memory", None))
     hub_options = hub_options_of(kwargs)
     if base := find_base(name, hub_options):
         _check_fits_adapter(name, quantization_config)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
         model = load_model(base, model_class, config, quantization_config, file_name, **kwargs)
-        return add_saved_adapter(model, name, hub_options)
+        return place(add_saved_adapter(model, name, hub_options), placement)
     if isinstance(config, transformers.PretrainedConfig):
         kwargs["config"] = config
     elif config is not None:
@@ -61,7 +64,7 @@ def load_model(
 
     stored = getattr(config, "quantization_config", None)
     if quantization_config is not None:
-        quantization_config = copy.copy(check_config(quantization_config))
+        quantization_config = on_device(quantization_config, placement.first_gpu if placement else CPU)
         check_float_config(config)
         if isinstance(quantization_config, INCWeightQuantizationConfig):
             _plan_memory(name, model_class, config, quantization_config, hub_options)
@@ -91,11 +94,12 @@ def load_model(
     elif stored is None:
         model = _load_whole(name, model_class, **kwargs)
     else:
-        model = model_class.from_pretrained(name, **pooler_options(architecture, file) | kwargs)
+        with staging(placement is not None):
+            model = model_class.from_pretrained(name, **pooler_options(architecture, file) | kwargs)
     model.model_save_dir = file.path.parent if file and quantization_config is None else None
     if getattr(model, "inc_config", None) is None or is_old_int8:
         _read_summary(model, name, hub_options)
-    return model
+    return place(model, placement)
 
 
 def _check_fits_adapter(name: str, wanted: Any) -> None:

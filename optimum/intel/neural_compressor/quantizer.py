@@ -11,17 +11,18 @@ from transformers import PreTrainedModel
 
 from optimum.quantization_base import OptimumQuantizer
 
-from .auto import check_config, quantize_in_place, save_low_bit
+from .auto import check_config, on_device, quantize_in_place, save_low_bit
 from .checkpoint.component import float_files, write_component
 from .checkpoint.folder import check_output
 from .checkpoint.sizes import expected_bytes
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
-from .conversion.errors import check_device, check_float_model, check_float_weights
+from .conversion.errors import check_float_model, check_float_weights
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
 from .conversion.team import current_team
+from .kernels.devices import CPU, find_device
 from .task_names import check_task
 from .text.sampling import as_dataset, hub_dataset, is_local, local_rows
 
@@ -32,12 +33,13 @@ DEFAULT_BATCH_SIZE = 8
 def convert_to_quantized_model(
     model: Any, config: Any, device: str | torch.device = "cpu", for_inference: bool = True
 ) -> Any:
-    """Quantizes `model` in place, and returns it in eval mode.
+    """Quantizes `model` in place, and returns it in eval mode. A `device` that is a GPU computes, and gets the result.
 
     There is one kind of layer, which both runs and saves, so the result serves either value of `for_inference`.
     """
-    check_device(device)
-    return quantize_in_place(model, config)
+    if (device := find_device(device)) == CPU:
+        return quantize_in_place(model, config)
+    return quantize_in_place(model, on_device(config, device)).to(device)
 
 
 class INCQuantizer(OptimumQuantizer):

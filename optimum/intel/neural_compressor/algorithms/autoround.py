@@ -41,7 +41,9 @@ class TunableRounding:
         self.groups = weight.float().reshape(len(weight) * scheme.groups(weight.shape[1]), -1)
         self.low, self.high = self.groups.amin(1).clamp(max=0), self.groups.amax(1).clamp(min=0)
         self.nudges = torch.zeros_like(self.groups, requires_grad=True)
-        self.range_shares = torch.ones(2, len(self.groups), requires_grad=True)  # Of `low` and of `high`.
+        self.range_shares = torch.ones(
+            2, len(self.groups), requires_grad=True, device=weight.device
+        )  # Of `low` and of `high`.
         package = import_auto_round()
         self.quantizer = package.symmetric if scheme.symmetric else package.asymmetric
 
@@ -53,7 +55,7 @@ class TunableRounding:
     def result(self) -> QuantizedWeight:
         values, scales, zeros = self._round()
         # A scale that its type rounded down can put the zero point one past the last code.
-        zeros = torch.as_tensor(zeros).clamp(max=self.scheme.max_code).expand_as(scales)
+        zeros = torch.as_tensor(zeros, device=scales.device).clamp(max=self.scheme.max_code).expand_as(scales)
         # The values are whole multiples of the scales, so this only reads the codes back.
         codes = (values / scales).round_().add_(zeros).clamp_(0, self.scheme.max_code)
         codes, scales, zeros = (tensor.reshape(self.outputs, -1) for tensor in (codes, scales, zeros))

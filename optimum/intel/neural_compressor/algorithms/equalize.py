@@ -22,7 +22,8 @@ class Problem:
     channels: torch.Tensor  # [inputs]: which scale each input takes
 
     def pooled(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.bincount(self.channels, values.double()).float() / torch.bincount(self.channels)
+        channels = self.channels.cpu()  # Not every GPU has float64.
+        return (channels.bincount(values.cpu().double()).float() / channels.bincount()).to(values.device)
 
     def sampled(self) -> "Problem":
         """Evenly spaced rows, made larger to stand for the others."""
@@ -69,7 +70,7 @@ def balance_scales(problem: Problem, pulls: list[torch.Tensor] | None = None) ->
     hessian = problem.hessian / problem.hessian.diagonal().mean().clamp(min=torch.finfo(torch.float32).tiny)
     order = by_activity(hessian)
     costs = factor(hessian, order, BALANCING_DAMPING)[1][order.argsort()]
-    columns = torch.zeros(len(costs))
+    columns = torch.zeros_like(costs)
     for index, (weight, scheme) in enumerate(problem.weights):
         squares = weight.float().square()
         total = pulls[index] @ squares if pulls else squares.sum(0) / squares.sum().clamp(min=1e-30)
@@ -80,7 +81,7 @@ def balance_scales(problem: Problem, pulls: list[torch.Tensor] | None = None) ->
 def train_scales(problem: Problem, steps: int, learning_rate: float) -> torch.Tensor:
     """TEQ (Cheng et al., 2023): scales trained through the rounding. The best that were seen count, ones included."""
     problem = problem.sampled()
-    logs = torch.zeros(int(problem.channels.max()) + 1, requires_grad=True)
+    logs = torch.zeros(int(problem.channels.max()) + 1, requires_grad=True, device=problem.hessian.device)
     optimizer = torch.optim.Adam([logs], lr=learning_rate, eps=1e-15)
     least, best = torch.inf, logs.detach().exp()
     for _ in range(steps + 1):

@@ -46,7 +46,7 @@ class Solver:
             raise ValueError("its calibration inputs hold NaN or infinity")
         self.options = options
         self.hessian = hessian.div_(hessian.diagonal().mean().clamp(min=torch.finfo(torch.float32).tiny))
-        self.order = by_activity(hessian) if options.act_order else torch.arange(len(hessian))
+        self.order = by_activity(hessian) if options.act_order else torch.arange(len(hessian), device=hessian.device)
         self.feedback, _ = factor(hessian, self.order, options.damping)
 
     def quantize(self, weight: torch.Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> QuantizedWeight:

@@ -8,6 +8,7 @@ from ..weight import Scheme
 
 # Work goes in slices of this many weights, which stay in the cache.
 SLICE_VALUES = 1 << 18
+GPU_SLICE_VALUES = 1 << 24  # Fewer would leave it waiting for Python.
 # The search tries ranges down to this share of a group's full range.
 SMALLEST_RANGE = 0.7
 SEARCH_STEPS = 16
@@ -23,7 +24,7 @@ class Grid(NamedTuple):
 
 
 def row_slices(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return weight.split(max(1, SLICE_VALUES // weight[0].numel()))
+    return weight.split(max(1, (SLICE_VALUES if weight.is_cpu else GPU_SLICE_VALUES) // weight[0].numel()))
 
 
 def find_grid(groups: torch.Tensor, scheme: Scheme, scale_dtype: torch.dtype, importance: torch.Tensor | None) -> Grid:

@@ -17,8 +17,8 @@ def capped(x: torch.Tensor, largest: float = LARGEST_TOKEN) -> torch.Tensor:
 
 
 class Hessian:
-    def __init__(self, inputs: int) -> None:
-        self.lower = torch.zeros(inputs, inputs)
+    def __init__(self, inputs: int, device: torch.device | None = None) -> None:
+        self.lower = torch.zeros(inputs, inputs, device=device)
         self.tokens = 0
 
     def add(self, x: torch.Tensor, weights: torch.Tensor | None = None) -> None:

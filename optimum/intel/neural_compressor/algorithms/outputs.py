@@ -24,8 +24,8 @@ LARGEST_GRADIENT = 4.0  # times the median norm
 class OutputCurvature:
     """The second moments of the gradients of a layer's outputs."""
 
-    def __init__(self, outputs: int) -> None:
-        self.bands = [Hessian(len(band)) for band in torch.arange(outputs).tensor_split(-(-outputs // BAND))]
+    def __init__(self, outputs: int, device: torch.device | None = None) -> None:
+        self.bands = [Hessian(len(band), device) for band in torch.arange(outputs).tensor_split(-(-outputs // BAND))]
 
     def add(self, gradients: torch.Tensor) -> None:
         """[tokens, outputs]"""

@@ -23,7 +23,7 @@ def refine(quantized: QuantizedWeight, weight: torch.Tensor, hessian: torch.Tens
     """`weight` is float32 [outputs, inputs], and `hessian` [inputs, inputs] with its damping."""
     scheme, groups = quantized.scheme, quantized.scales.shape[1]
     zeros = quantized.zero_points
-    zeros = torch.full(quantized.scales.shape, float(scheme.middle_code)) if zeros is None else zeros.float()
+    zeros = weight.new_full(quantized.scales.shape, scheme.middle_code) if zeros is None else zeros.float()
     steps = quantized.codes().float().unflatten(1, (groups, -1)) - zeros[..., None]  # [outputs, groups, size]
     scales = _fit_scales(steps, quantized.scales, weight, hessian) if groups <= MOST_GROUPS else quantized.scales
     steps = _revisit_codes(steps, scales.float(), zeros, scheme.max_code, weight, hessian)
@@ -60,7 +60,7 @@ def _revisit_codes(
     columns = torch.empty_like(values)
     for first in range(0, len(values), BLOCK):
         block = slice(first, first + BLOCK)
-        groups = torch.arange(len(values))[block] // size
+        groups = torch.arange(len(values), device=values.device)[block] // size
         coupling = hessian[block] / -hessian.diagonal()[block, None]
         targets = torch.addmm(values[block], coupling, errors)
         columns[block], moves = round_in_turn(

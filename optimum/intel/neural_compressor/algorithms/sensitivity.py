@@ -19,10 +19,12 @@ DAMPING = 0.01
 
 
 class Sensitivity:
-    def __init__(self, outputs: int, inputs: int, is_calibrated: bool, is_expert: bool) -> None:
+    def __init__(self, outputs: int, inputs: int, is_calibrated: bool, is_expert: bool, device: torch.device) -> None:
         self.is_calibrated, self.stride = is_calibrated, -(-inputs // SAMPLED_INPUTS)
-        self.hessian = Hessian(-(-inputs // self.stride)) if is_calibrated and not is_expert else None
-        self.sums = torch.zeros(2 * (outputs + inputs) + len(ACTIVATION_BLOCKS), dtype=torch.float64)
+        self.hessian = Hessian(-(-inputs // self.stride), device) if is_calibrated and not is_expert else None
+        self.sums = torch.zeros(
+            2 * (outputs + inputs) + len(ACTIVATION_BLOCKS), dtype=torch.float64
+        )  # Not every GPU has that type.
         *tables, self.activations = self.sums.split([outputs, inputs] * 2 + [len(ACTIVATION_BLOCKS)])
         self.product, self.lookup = tables[:2], tables[2:]
 
@@ -34,18 +36,18 @@ class Sensitivity:
         if self.hessian:
             self.hessian.add_as_given(usual[:, :: self.stride].contiguous())
         power, pull = usual.square(), of_outputs.square()
-        self.product[0] += power.sum(1) @ pull
-        self.product[1] += pull.sum(1) @ power
+        self.product[0] += (power.sum(1) @ pull).cpu()
+        self.product[1] += (pull.sum(1) @ power).cpu()
         for index, size in enumerate(ACTIVATION_BLOCKS):
             peaks, pulls = (
                 torch.nn.functional.pad(values, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
                 for values in (x.abs(), of_inputs.square())
             )
-            self.activations[index] += ((peaks.amax(-1) / 127).square() / 12 * pulls.sum(-1)).sum()
+            self.activations[index] += ((peaks.amax(-1) / 127).square() / 12 * pulls.sum(-1)).sum().cpu()
 
     def add_lookup(self, ids: torch.Tensor, of_rows: torch.Tensor) -> None:
-        self.lookup[0].index_add_(0, ids, of_rows.square().sum(1).double())
-        self.lookup[1] += of_rows.square().sum(0)
+        self.lookup[0].index_add_(0, ids.cpu(), of_rows.square().sum(1).cpu().double())
+        self.lookup[1] += of_rows.square().sum(0).cpu()
 
     def costs(self, weight: torch.Tensor, schemes: list[Scheme], rounding: Rounding) -> list[float]:
         """Twice the KL that each scheme adds, summed over the tokens."""
@@ -70,7 +72,7 @@ class Sensitivity:
     def _squared_spans(self, weight: torch.Tensor, scheme: Scheme, gain: float) -> float:
         groups = scheme.groups(weight.shape[1])
         extremes = [part.float().unflatten(1, (groups, -1)).aminmax(dim=-1) for part in row_slices(weight)]
-        low, high = (torch.cat(side).double() for side in zip(*extremes, strict=True))
+        low, high = (torch.cat(side).cpu().double() for side in zip(*extremes, strict=True))
         spans = 2 * torch.maximum(high, -low) if scheme.symmetric else high.clamp(min=0) - low.clamp(max=0)
         total = 0.0
         for (rows, columns), share in ((self.product, 1 / gain), (self.lookup, 1)):

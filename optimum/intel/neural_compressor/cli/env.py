@@ -6,14 +6,24 @@ from importlib import metadata
 
 import torch
 
+from ..algorithms.rtn import round_to_nearest
 from ..kernels import library
+from ..kernels.backends import forced_name, pack
+from ..kernels.devices import accelerators, describe
+from ..kernels.gpu.choice import choose
+from ..kernels.gpu.matrix import GpuMatrix
+from ..kernels.matrix import BACKEND_VARIABLE, BackendError
 from ..kernels.native import native_obstacle
 from ..version import __version__
+from ..weight import Scheme
 
-PACKAGES = ("torch", "transformers", "optimum", "optimum-intel", "safetensors", "datasets")
+PACKAGES = ("torch", "transformers", "optimum", "optimum-intel", "safetensors", "datasets", "triton")
+SHOWN_SCHEMES, SHOWN_WIDTH, SHOWN_ROWS = (Scheme(4, 128, False), Scheme(8, -1, True)), 4096, (1, 16, 512)
 
 
 def kernel_in_use() -> str:
+    if (name := forced_name()) not in ("", "native"):
+        return f"{name}, as {BACKEND_VARIABLE} says"
     reason = native_obstacle()
     return f"PyTorch's ops, because {reason}" if reason else library.load().isa
 
@@ -21,14 +31,30 @@ def kernel_in_use() -> str:
 def run(args: Namespace) -> None:
     facts = {"optimum-inc": __version__} | {package: _version(package) for package in PACKAGES}
     facts |= {"python": platform.python_version(), "platform": platform.platform()}
-    others = [name for name in ("cuda", "xpu") if getattr(torch, name).is_available()]
-    facts["devices"] = ", ".join(["cpu", *(f"{name} (not used)" for name in others)])
+    facts["devices"] = ", ".join(["cpu", *map(describe, accelerators())])
     facts["threads"] = str(torch.get_num_threads())
     facts["kernel"] = kernel_in_use()
     if not native_obstacle():
         facts["kernels for this CPU"] = ", ".join(library.load().supported_isas)
     for name, value in facts.items():
-        print(f"{name}: {value}")
+        print(f"{name}: {value}", flush=True)
+    for device in accelerators()[:1]:
+        for scheme in SHOWN_SCHEMES:
+            print(f"kernels on {device} for {scheme}: {_choices(device, scheme)}", flush=True)
+
+
+def _choices(device: torch.device, scheme: Scheme) -> str:
+    """For a square layer in bfloat16."""
+    values = torch.randn(SHOWN_WIDTH, SHOWN_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
+    try:
+        matrix = pack(round_to_nearest(values, scheme))
+        if not isinstance(matrix, GpuMatrix):
+            return matrix.name
+        return "; ".join(
+            f"{choose(matrix.held, rows, torch.bfloat16)} at {rows} row{'s' * (rows > 1)}" for rows in SHOWN_ROWS
+        )
+    except BackendError as error:
+        return str(error)
 
 
 def _version(package: str) -> str:

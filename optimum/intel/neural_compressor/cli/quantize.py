@@ -12,11 +12,12 @@ from ..checkpoint.folder import check_output
 from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
-from ..conversion.errors import check_device, check_float_config
+from ..conversion.errors import check_float_config
 from ..conversion.journal import resumable, scratch_folder
 from ..conversion.stored import compute_from_files
 from ..conversion.team import current_team
 from ..evaluation.divergence import measure_divergence
+from ..kernels.devices import find_device
 from ..loading import count_parameters, load_model, load_on_disk, read_config, saved_class
 from ..task_names import classes_for, loader_of
 from ..text.tokenizer import find_tokenizer
@@ -30,7 +31,7 @@ CHECK_WINDOWS, CHECK_LENGTH = 8, 64
 
 def run(args: Namespace) -> None:
     start = time.monotonic()
-    check_device(args.device, "--device")
+    device = find_device(args.device, "--device")
     _config(args, can_calibrate=True)
     check_output(args.output)
     model_config = read_config(args.model)
@@ -46,6 +47,7 @@ def run(args: Namespace) -> None:
     team = current_team()
     # In a causal model, 8-bit weights are dynamic int8 already, and can be made without holding the whole model.
     wanted = PostTrainingQuantConfig(approach="dynamic") if _is_plain(args) and not writes_text else config
+    wanted.device = device
     with resumable(config, args.output, team):
         model = load_model(args.model, model_class, quantization_config=wanted)
         model.save_pretrained(args.output, is_main_process=team.rank == 0)

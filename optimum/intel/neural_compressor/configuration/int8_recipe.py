@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from ..kernels.devices import CPU
 from .criteria import AccuracyCriterion, TuningCriterion
 from .op_rules import OpRule
 
@@ -20,3 +23,4 @@ class Int8Recipe:
     accuracy: AccuracyCriterion = field(default_factory=AccuracyCriterion)
     tuning: TuningCriterion = field(default_factory=TuningCriterion)
     conservative: bool = False  # Tuning starts from the most precise model, and not from the fastest.
+    device: torch.device = CPU  # The GPU that computes. The CPU stands for the model's own device.

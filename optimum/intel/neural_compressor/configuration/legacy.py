@@ -30,7 +30,7 @@ def calibration_defaults(dataset: Any) -> dict[str, int]:
 
 class _LegacyConfig(INCWeightQuantizationConfig):
     def __init__(self, method: str, quant_lm_head: bool, /, **keywords: Any) -> None:
-        self.device = keywords.pop("device", "auto")
+        keywords.setdefault("device", "auto")
         weight_dtype = keywords.pop("weight_dtype", None)
         if str(keywords.pop("quant_method", method)).lower() != method:
             raise ValueError(f"quant_method of {type(self).__name__} is always {method}.")
@@ -57,8 +57,6 @@ class _LegacyConfig(INCWeightQuantizationConfig):
         self.embedding_bits = 8 if value else FLOAT_BITS
 
     def recipe(self) -> Recipe:
-        if str(self.device) not in ("auto", "cpu"):
-            raise ValueError(f"device={self.device!r} is not supported: optimum-inc runs on the CPU only.")
         recipe = super().recipe()
         if self.quant_lm_head:
             return recipe

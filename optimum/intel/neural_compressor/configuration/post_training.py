@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..kernels.devices import find_device
 from .criteria import AccuracyCriterion, TuningCriterion
 from .int8_recipe import Int8Recipe
 from .op_rules import NAMES, TYPES, check_int8, read_rules, write_rules
@@ -33,7 +34,6 @@ APPROACHES = {
 }
 # Each argument that has no counterpart here: the values that ask for what happens anyway, and why others can't work.
 ALREADY_SO: dict[str, tuple[tuple[Any, ...], str]] = {
-    "device": (("cpu",), "optimum-inc runs on the CPU only"),
     "backend": (("default",), "the model runs on the kernels of optimum-inc"),
     "quant_format": (("default",), "it is an option of ONNX models"),
     "inputs": ((None, []), "it is an option of TensorFlow models"),
@@ -120,6 +120,7 @@ class PostTrainingQuantConfig(QuantizationConfigMixin):
             accuracy=_read_criterion("accuracy_criterion", self.accuracy_criterion, AccuracyCriterion),
             tuning=_read_criterion("tuning_criterion", self.tuning_criterion, TuningCriterion),
             conservative=self.quant_level == 0,
+            device=find_device(self.device),
         )
 
     def weight_only(self) -> INCWeightQuantizationConfig:
@@ -133,7 +134,9 @@ class PostTrainingQuantConfig(QuantizationConfigMixin):
         }
         if given := [name for name, is_given in unused.items() if is_given]:
             raise ValueError(f"{', '.join(given)} would have no effect with approach='weight_only'.")
-        return weight_only_config(read_rules(self.op_type_dict, self.op_name_dict), self.recipes, self._samples())
+        config = weight_only_config(read_rules(self.op_type_dict, self.op_name_dict), self.recipes, self._samples())
+        config.device = find_device(self.device)
+        return config
 
     def _check_common(self) -> None:
         for name, (accepted, reason) in ALREADY_SO.items():

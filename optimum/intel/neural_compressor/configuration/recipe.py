@@ -11,6 +11,7 @@ import torch
 from ..algorithms.autoround import AutoRoundOptions
 from ..algorithms.gptq import GptqOptions
 from ..algorithms.hqq import HqqOptions
+from ..kernels.devices import CPU
 from ..weight import Rounding, Scheme
 
 FLOAT_BITS = 16  # As a number of bits: the layer stays float.
@@ -103,3 +104,4 @@ class Recipe:
     layer_wise: bool | None  # None: when memory is short.
     work_dir: Path | None  # Where finished blocks are kept, for resuming.
     free_embeddings: bool  # The budget may choose the embeddings' scheme.
+    device: torch.device = CPU  # The GPU that computes. The CPU stands for the model's own device.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..kernels.devices import find_device
 from ..weight import WHOLE_ROW, Rounding, Scheme
 from .methods import METHOD_ARGUMENTS, method_defaults, read_options
 from .overrides import read_overrides, read_skipped, write_overrides
@@ -18,7 +19,7 @@ from .values import FLOAT_NAMES, read_bits_or_float, read_count, read_dtype_name
 CALIBRATION_DEFAULTS = {"num_samples": 32, "batch_size": 4, "seq_len": 512}
 CHOSEN_BY_BUDGET = ("bits", "group_size", "embedding_bits")
 # A saved model reveals neither paths nor text.
-NEVER_SAVED = ("tokenizer", "dataset", "dataset_column", "work_dir")
+NEVER_SAVED = ("tokenizer", "dataset", "dataset_column", "work_dir", "device")
 
 
 class _Defaulted:
@@ -67,6 +68,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         overrides: dict[str, Any] | list[Any] | None = None,
         max_size: int | str | None = None,
         work_dir: str | os.PathLike[str] | None = None,
+        device: str | int | torch.device | None = None,
         dataset_column: str | None = None,
         seed: int = 42,
         use_mse_search: bool | None = None,
@@ -86,7 +88,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         self.scale_dtype = read_dtype_name("scale_dtype", scale_dtype or "fp16")
         self.compute_dtype = read_dtype_name("compute_dtype", compute_dtype or "int8", "int8")
         self.modules_to_not_convert, self.overrides, self.max_size = modules_to_not_convert, overrides, max_size
-        self.use_layer_wise, self.work_dir = use_layer_wise, work_dir
+        self.use_layer_wise, self.work_dir, self.device = use_layer_wise, work_dir, device
         self.quant_method = None if quant_method is None else read_method(quant_method)
         self.tokenizer, self.dataset, self.dataset_column, self.seed = tokenizer, dataset, dataset_column, seed
         self.num_samples, self.batch_size, self.seq_len = num_samples, batch_size, seq_len
@@ -147,6 +149,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
             layer_wise=layer_wise,
             work_dir=None if self.work_dir is None else Path(self.work_dir).expanduser(),
             free_embeddings=bool(max_bytes) and not self._given("embedding_bits"),
+            device=find_device(None if self.device == "auto" else self.device),
         )
 
     def _embedding_scheme(self) -> Scheme | None:

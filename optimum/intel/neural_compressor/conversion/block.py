@@ -55,7 +55,7 @@ class Block:
         trim_heap()
         gathered = []
         for indices in dict.fromkeys(indices for keys in self.team.gather(list(own)) for indices in keys):
-            hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs)
+            hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs, sites[0].device)
             self.team.sum_(hessian.lower)
             hessian.tokens = int(self.team.total(hessian.tokens))
             shrinkage = max(self.shrinkage, hessian.shrinkage_for_few_tokens())
@@ -86,7 +86,7 @@ class Block:
             nonlocal last_input, last_hessian
             if not (last_hessian and x is last_input and hessians.setdefault(matrix, last_hessian) is last_hessian):
                 if matrix not in hessians:
-                    hessians[matrix] = Hessian(matrix.inputs)
+                    hessians[matrix] = Hessian(matrix.inputs, matrix.device)
                 last_input, last_hessian = x, hessians[matrix]
                 last_hessian.add(x, call.batch.select(weights[matrix]) if matrix in weights else None)
             unseen.discard(matrix)

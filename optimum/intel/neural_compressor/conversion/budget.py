@@ -125,4 +125,4 @@ class Budget:
         method = self.recipe.method
         # The other methods gain about the same in each layer, but any calibrated head takes GPTQ.
         is_calibrated = method in (Method.GPTQ, Method.BEST) or (method.calibrates and site.is_head)
-        return Sensitivity(site.outputs, site.inputs, is_calibrated, site.stacked)
+        return Sensitivity(site.outputs, site.inputs, is_calibrated, site.stacked, site.device)

@@ -23,8 +23,18 @@ from .methods import CHECKS
 from .probe import probe
 from .samples import read_samples, write_samples
 from .selection import mark_excluded, wanted_scheme
+from .shuttle import Shuttle
 from .sites import Site, find_sites, values_of
-from .state import Snapshot, cast, float_parameters, give_own_config, replace_parameter, replaced_since, undone_on_error
+from .state import (
+    Snapshot,
+    cast,
+    float_parameters,
+    give_own_config,
+    relocate,
+    replace_parameter,
+    replaced_since,
+    undone_on_error,
+)
 from .teacher import note_predictions
 from .team import Team, current_team
 from .walk import Walk
@@ -38,13 +48,14 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
     if check := CHECKS.get(recipe.method):
         check()
     samples = read_samples(model, tokenizer, recipe)
-    sites = find_sites(model)
+    shuttle = Shuttle.for_model(model, recipe.device)
+    sites = find_sites(model, shuttle=shuttle)
     mark_excluded(sites, recipe)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
     passed_over = _large_weights_of_other_kinds(model, sites, report.float_bytes)
     dtype = recipe.model_dtype or dtype
     budget = Budget(model, recipe, dtype) if recipe.max_bytes else None
-    team = current_team()
+    team = current_team().on(shuttle.device)
     journal = Journal(recipe.work_dir, _settings(model, recipe, samples, team) if recipe.work_dir else {}, team)
 
     with undone_on_error(model), scratch_folder(recipe.work_dir) if recipe.layer_wise else nullcontext() as scratch:
@@ -55,7 +66,8 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
         run_experts_one_by_one(model)
         # All measuring is done in float32: 16-bit arithmetic is slow on most CPUs, and coarse.
         float_state = Snapshot(model)
-        cast(model, torch.float32, keep={id(site.weight) for site in sites})
+        cast(model, torch.float32, keep=(weights := {id(site.weight) for site in sites}))
+        relocate(model, shuttle.device, keep=weights)
         probe(model, sites)
         if not (chosen := [site for site in sites if not site.why_float]):
             raise ValueError(f"{type(model).__name__} has no layer left to quantize.")
@@ -66,7 +78,7 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
 
         if recipe.calibration and samples is None:
             written = journal.remember("text", lambda: {"ids": write_samples(model, tokenizer, recipe, chosen, team)})
-            samples = list(written["ids"])
+            samples = list(written["ids"].cpu())
         if budget and samples:
             schemes = budget.choose(samples, team, journal)
         else:
@@ -87,13 +99,13 @@ def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtyp
         float_state.restore()
         for site in sites:
             if site in schemes:
-                site.hold(walk.matrices[site], site.weight.dtype)
+                site.settle(walk.matrices[site])
             elif site.weight.is_meta:
-                site.release(site.weight.dtype)
+                site.release(site.weight.dtype, shuttle.home)
         if dtype:
             cast(model, dtype)
         for name, values in changed.items():
-            replace_parameter(model, name, values.to(model.get_parameter(name).dtype))
+            replace_parameter(model, name, values.to(model.get_parameter(name)))
     report.layers = [walk.records.get(site) or LayerRecord(site.name, note=site.why_float) for site in sites]
     report.layers += passed_over
     if recipe.calibration and samples:
@@ -106,6 +118,7 @@ def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, te
     """All that decides the result, so that a run goes on only from its own pieces. It holds no text or path."""
     calibration = recipe.calibration and replace(recipe.calibration, dataset=None, column=None)
     plain = asdict(replace(recipe, calibration=calibration, tokenizer=None, work_dir=None, layer_wise=None))
+    del plain["device"]
     config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
     return {name.replace("_", " "): str(value) for name, value in plain.items()} | {
         "the model's weights": _checksum(map(values_of, model.parameters())),
@@ -119,7 +132,7 @@ def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, te
 def _checksum(tensors: Iterable[torch.Tensor]) -> str:
     checksum = 0
     for tensor in tensors:
-        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data, checksum)
     return str(checksum)
 
 

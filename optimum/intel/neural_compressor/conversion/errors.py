@@ -32,8 +32,8 @@ def check_float_weights(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, MatrixTensor):
             raise ValueError(f"The model is already quantized ({name} is): start from the float model.")
-        if not (parameter.is_cpu or hasattr(parameter, "read")):
-            raise ValueError(f"{name} is on the device {parameter.device}: optimum-inc quantizes on the CPU only.")
+        if parameter.is_meta and not hasattr(parameter, "read"):
+            raise ValueError(f"{name} is on the device meta, and has no values: load the model without offloading.")
         if not is_finite(values_of(parameter)):
             raise ValueError(f"{name} holds NaN or infinity, so the model can't be quantized.")
 
@@ -52,9 +52,3 @@ def check_float_config(config: Any) -> None:
         getattr(config, "quantization_config", None) is not None or config.dtype == torch.int8
     ):  # The mark of old folders.
         raise ValueError(f"{config.name_or_path or 'The model'} is already quantized: start from the float model.")
-
-
-def check_device(device: Any, argument: str = "device") -> None:
-    places = device.values() if isinstance(device, dict) else [device]
-    if any(str(place) not in ("None", "auto", "cpu", "cpu:0") for place in places):
-        raise ValueError(f"{argument}={device!r} is not supported: optimum-inc runs on the CPU only.")

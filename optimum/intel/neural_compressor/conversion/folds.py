@@ -37,7 +37,7 @@ class Fold:
         first: int = 0,
         offset: float = 0,
     ) -> None:
-        self.users, self.channels, self.module, self.source = users, channels, module, source
+        self.users, self.channels, self.module, self.source = users, channels.to(users[0].device), module, source
         self.first, self.offset, self.size = first, offset, int(channels.max()) + 1
         names = ["bias"] if source else ["weight", "bias"]
         self.originals = {name: value for name in names if (value := module._parameters.get(name)) is not None}
@@ -144,7 +144,7 @@ def _with_random_scales(folds: list[Fold], compute: Any) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     try:
         for fold in folds:
-            fold.apply(4 ** (2 * torch.rand(fold.size, generator=generator) - 1))
+            fold.apply(4 ** (2 * torch.rand(fold.size, generator=generator).to(fold.channels.device) - 1))
         return _first_tensor(compute())
     finally:
         for fold in folds:

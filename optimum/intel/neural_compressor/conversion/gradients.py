@@ -26,11 +26,11 @@ def backpropagate(model: Any, samples: list[torch.Tensor], team: Team, seed: int
             values, are_logits = output[0], getattr(output, "logits", None) is output[0]
             if are_logits and values.shape[-1] > 1:
                 gradient = values.detach().softmax(-1)
-                draws = torch.rand((*values.shape[:-1], 1), generator=generator)
+                draws = torch.rand((*values.shape[:-1], 1), generator=generator).to(values.device)
                 labels = torch.searchsorted(gradient.cumsum(-1), draws).clamp_(max=values.shape[-1] - 1)
                 gradient.scatter_add_(-1, labels, -torch.ones_like(draws))
             else:  # The curvature of the squared error.
-                gradient = torch.randn(values.shape, generator=generator)
+                gradient = torch.randn(values.shape, generator=generator).to(values.device)
             values.backward(gradient)
             del output, values, gradient
             trim_heap()
@@ -53,7 +53,7 @@ def frozen(model: Any) -> Iterator[None]:
 @contextmanager
 def _gradients_from_embeddings(model: Any) -> Iterator[None]:
     tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    start = torch.zeros((), requires_grad=True)
+    start = torch.zeros((), requires_grad=True, device=model.device)
     hooks = [table.register_forward_hook(lambda table, ids, rows: rows + start) for table in tables]
     try:
         with frozen(model):

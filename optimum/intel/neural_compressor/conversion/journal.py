@@ -52,7 +52,7 @@ class Journal:
             self.folder.mkdir(parents=True, exist_ok=True)
             if not (settings := self.folder / SETTINGS_FILE).exists():
                 self._write(settings, lambda path: path.write_text(json.dumps(self.settings, indent=2), "utf-8"))
-            own = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+            own = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
             self._write(self._path(name), lambda path: save_file(own, path))
         except (OSError, SafetensorError) as error:
             raise OSError(

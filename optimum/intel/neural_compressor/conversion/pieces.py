@@ -59,8 +59,8 @@ class Piece:
 class ShelvedMatrix(Matrix):
     """A finished weight that waits on disk. Only a model that runs a block more than once still calls it."""
 
-    def __init__(self, fetch: Callable[[], Matrix], outputs: int, inputs: int) -> None:
-        self.fetch, self.outputs, self.inputs = fetch, outputs, inputs
+    def __init__(self, fetch: Callable[[], Matrix], site: Site) -> None:
+        self.fetch, self.outputs, self.inputs, self.device = fetch, site.outputs, site.inputs, site.device
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.fetch().linear(x, bias)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 
 from ..notices import say_once
 from .made_up import MEDIA, made_up_inputs, text_inputs
@@ -19,7 +20,7 @@ def reads_text(model: Any) -> bool:
 
 
 def run(model: Any, ids: torch.Tensor) -> Any:
-    return model(**text_inputs(model, ids))
+    return model(**text_inputs(model, ids.to(model.device)))
 
 
 def probe(model: Any, sites: list[Site]) -> dict[str, Any] | None:
@@ -61,6 +62,8 @@ def probe(model: Any, sites: list[Site]) -> dict[str, Any] | None:
 def _usable_inputs(model: Any, sites: list[Site]) -> dict[str, Any] | None:
     """Images and sound come in many shapes, so a guess at them may be wrong."""
     inputs = made_up_inputs(model)
+    if sites:
+        inputs = send_to_device(inputs, sites[0].device)
     if inputs is None or not inputs.keys() & set(MEDIA):
         return inputs
     try:

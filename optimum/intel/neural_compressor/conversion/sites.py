@@ -9,12 +9,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..kernels.backends import pack
+from ..kernels.backends import move, pack, staging
+from ..kernels.devices import CPU
 from ..kernels.library import SPAN
-from ..kernels.matrix import Matrix, as_matrix
+from ..kernels.matrix import Matrix, PackedMatrix, as_matrix
 from ..nn.layers import Holder, find_holder, install, parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..weight import QuantizedWeight, Rounding
+from .shuttle import Shuttle, VisitingMatrix
 from .watched import WatchedMatrix
 
 # A narrower table, such as one of attention biases, would spend more on scales than it saves.
@@ -33,6 +35,7 @@ class Site:
     is_table: bool
     is_head: bool
     why_float: str | None
+    shuttle: Shuttle
     # What the probe saw a language model's head being given, if that is too extreme for plain 8-bit rounding.
     outlying_inputs: torch.Tensor | None = None
     # The first of the layers that are given the very same tensor as this one, if it is not the first itself.
@@ -64,6 +67,11 @@ class Site:
     def is_embedding(self) -> bool:
         return self.is_table or self.is_head
 
+    @property
+    def device(self) -> torch.device:
+        """Where it is computed with."""
+        return self.shuttle.device
+
     def floats(self) -> list[torch.Tensor]:
         """[outputs, inputs], one for each expert, with the scales that have been folded in. It must be watched."""
         return [matrix.floats() for matrix in self.watched]
@@ -71,25 +79,41 @@ class Site:
     def watch(self) -> list[WatchedMatrix]:
         """Makes the model compute with the float values, through matrices that report what they are given."""
         experts = range(len(self.weight)) if self.stacked else [...]
-        self.watched = [WatchedMatrix(partial(self._read, index), self.outputs, self.inputs) for index in experts]
+        readers = [partial(self.shuttle.bring, (self, index), partial(self._read, index)) for index in experts]
+        self.watched = [WatchedMatrix(read, self.outputs, self.inputs, self.device) for read in readers]
         self.hold(self.watched, torch.float32)
         return self.watched
 
     def _read(self, expert: Any) -> torch.Tensor:
-        values = values_of(self.weight)[expert]
+        values = values_of(self.weight)[expert].to(self.device)
         return as_matrix(values) if self.window else values.T if self.transposed else values
 
     def pack(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
+        return self._pack(weight.to(self.device), rounding)
+
+    def park(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
+        """As `pack`, but it takes a GPU's memory only while it is in use."""
+        if not self.shuttle.travels:
+            return self.pack(weight, rounding)
+        with staging():
+            return VisitingMatrix(self._pack(weight.to("cpu"), rounding), self.shuttle)
+
+    def _pack(self, weight: QuantizedWeight, rounding: Rounding) -> PackedMatrix:
         if rounding and self.outlying_inputs is not None:
             rounding = Rounding.TWICE
         return pack(weight, rounding=rounding, is_table=self.is_table, convolves=bool(self.window))
 
+    def settle(self, matrices: Sequence[Matrix]) -> None:
+        """Holds them for good, where the model is."""
+        parked = (matrix.waiting if isinstance(matrix, VisitingMatrix) else matrix for matrix in matrices)
+        self.hold([move(matrix, self.shuttle.home) for matrix in parked], self.weight.dtype)
+
     def hold(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
         install(MatrixTensor(matrices, dtype, self.transposed, self.stacked, self.window), self.holders)
 
-    def release(self, dtype: torch.dtype) -> None:
+    def release(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
         """Puts an ordinary float parameter back."""
-        install(values_of(self.weight).to(dtype, copy=self.weight.is_meta), self.holders)
+        install(values_of(self.weight).to(device or self.device, dtype, copy=self.weight.is_meta), self.holders)
 
 
 def values_of(parameter: Any) -> torch.Tensor:
@@ -97,7 +121,7 @@ def values_of(parameter: Any) -> torch.Tensor:
     return parameter.read() if hasattr(parameter, "read") else parameter.detach()
 
 
-def find_sites(model: nn.Module, convolutions: bool = False) -> list[Site]:
+def find_sites(model: nn.Module, convolutions: bool = False, shuttle: Shuttle | None = None) -> list[Site]:
     routers = _routers(model)
     head = getattr(model, "get_output_embeddings", lambda: None)()
     sites = []
@@ -118,7 +142,8 @@ def find_sites(model: nn.Module, convolutions: bool = False) -> list[Site]:
         elif is_table and weight.shape[1] < NARROWEST_TABLE:
             why_float = f"it is a table of fewer than {NARROWEST_TABLE} columns"
         transposed = isinstance(modules[0], Conv1D) or bool(getattr(modules[0], "is_transposed", False))
-        sites.append(Site(names, holders, weight, transposed, is_table, head in modules, why_float))
+        own = shuttle or Shuttle(CPU if weight.is_meta else weight.device)
+        sites.append(Site(names, holders, weight, transposed, is_table, head in modules, why_float, own))
     return sites
 
 

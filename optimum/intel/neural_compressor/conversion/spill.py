@@ -22,9 +22,8 @@ class Spill:
     def keep(self, tensors: Iterable[torch.Tensor]) -> None:
         """Takes the place of the tensors given before. Those that the model still holds keep their maps."""
         self.evict()
-        wanted = {
-            id(tensor): tensor for tensor in tensors if tensor.nbytes >= SMALLEST_BYTES and tensor.is_contiguous()
-        }
+        large = (tensor for tensor in tensors if tensor.nbytes >= SMALLEST_BYTES)
+        wanted = {id(tensor): tensor for tensor in large if tensor.is_cpu and tensor.is_contiguous()}
         earlier, self.files = self.files, []
         for tensor, path in earlier:
             if wanted.pop(id(tensor), None) is None:

@@ -49,6 +49,17 @@ def cast(model: nn.Module, dtype: torch.dtype, keep: set[int] | frozenset[int] =
             setattr(*find_holder(model, name), buffer.float())
 
 
+def relocate(model: nn.Module, device: torch.device, keep: set[int] | frozenset[int] = frozenset()) -> None:
+    """As `cast`, but to a device."""
+    for parameter, names in parameters_with_names(model):
+        if parameter.device != device and id(parameter) not in keep:
+            moved = nn.Parameter(parameter.to(device), parameter.requires_grad)
+            for name in names:
+                setattr(*find_holder(model, name), moved)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        setattr(*find_holder(model, name), buffer.to(device))
+
+
 class Snapshot:
     """Which tensors and config each module holds. No values are copied."""
 

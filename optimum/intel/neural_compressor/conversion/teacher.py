@@ -29,7 +29,8 @@ def note_predictions(
         logits = run(model, samples[index][None]).logits[0]
         values, ids = logits.topk(min(KEPT_TOKENS, logits.shape[-1] // 2))
         values -= logits.logsumexp(1, keepdim=True)
-        own |= {f"{index}/text": samples[index].clone(), f"{index}/values": values, f"{index}/ids": ids.int()}
+        noted = {"text": samples[index].clone(), "values": values, "ids": ids.int()}
+        own |= {f"{index}/{name}": tensor.cpu() for name, tensor in noted.items()}
     return {name: tensor for part in team.gather(own) for name, tensor in part.items()}
 
 
@@ -39,7 +40,7 @@ def sample_count(predictions: Tensors) -> int:
 
 def divergence(model: Any, predictions: Tensors, index: int) -> torch.Tensor:
     """The mean KL on one sample."""
-    logits, expected = run(model, predictions[f"{index}/text"][None]).logits[0], predictions[f"{index}/values"]
-    actual = logits.log_softmax(1).gather(1, predictions[f"{index}/ids"].long())
+    text, expected, ids = (predictions[f"{index}/{name}"].to(model.device) for name in ("text", "values", "ids"))
+    actual = run(model, text[None]).logits[0].log_softmax(1).gather(1, ids.long())
     expected_rest, actual_rest = ((1 - each.exp().sum(1)).clamp(min=1e-5) for each in (expected, actual))
     return ((expected.exp() * (expected - actual)).sum(1) + expected_rest * (expected_rest / actual_rest).log()).mean()

@@ -1,7 +1,9 @@
 """The processes that share one quantization under `torchrun`. A lone process is a team of one."""
 
 import functools
+import io
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
+from ..kernels.devices import CPU
 from .heap import trim_heap
 
 SWITCH = "OPTIMUM_INC_DISTRIBUTED"
@@ -21,9 +24,13 @@ Result = TypeVar("Result")
 
 
 class Team:
-    def __init__(self, group: Any = None) -> None:
-        self.group = group
+    def __init__(self, group: Any = None, device: torch.device = CPU) -> None:
+        self.group, self.device = group, device
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def on(self, device: torch.device) -> "Team":
+        """What other ranks send from their GPUs arrives on `device`."""
+        return Team(self.group, device)
 
     def own(self, items: Sequence[Item]) -> list[Item]:
         return list(items[self.rank :: self.size])
@@ -48,7 +55,8 @@ class Team:
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
+            dist.all_reduce(on_cpu := tensor.cpu(), group=self.group)
+            tensor.copy_(on_cpu)
         return tensor
 
     def total(self, number: float) -> float:
@@ -56,13 +64,31 @@ class Team:
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, on every rank."""
-        items = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item, group=self.group)
-        return items
+        if self.size == 1:
+            return [item]
+        sent = [b""] * self.size
+        _TensorPickler(stream := io.BytesIO()).dump(item)
+        dist.all_gather_object(sent, stream.getvalue(), group=self.group)
+        return [_TensorUnpickler(each, self.device).load() for each in sent]
 
     def wait(self) -> None:
         self.total(0)
+
+
+class _TensorPickler(pickle.Pickler):
+    """Sends a GPU's tensors without the number of their GPU."""
+
+    def persistent_id(self, value: Any) -> list[torch.Tensor] | None:
+        return [value.cpu()] if isinstance(value, torch.Tensor) and not value.is_cpu else None
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    def __init__(self, sent: bytes, device: torch.device) -> None:
+        super().__init__(io.BytesIO(sent))
+        self.device = device
+
+    def persistent_load(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return tensors[0].to(self.device)
 
 
 def current_team() -> Team:

@@ -28,8 +28,8 @@ CHECKED_SHARE = 24  # The last samples, one in this many, are not tuned on. They
 class _TunedMatrix(Matrix):
     def __init__(self, site: Site, weight: QuantizedWeight, rounding: Rounding) -> None:
         self.site, self.start, self.rounding = site, weight, rounding
-        self.outputs, self.inputs = weight.outputs, weight.inputs
-        self.logs = torch.zeros(weight.scales.shape, requires_grad=True)
+        self.outputs, self.inputs, self.device = weight.outputs, weight.inputs, weight.device
+        self.logs = torch.zeros(weight.scales.shape, requires_grad=True, device=self.device)
         steps = replace(weight, scales=torch.ones_like(weight.scales)).dequantize()
         self.steps = steps.to(torch.int8 if weight.scheme.bits < 8 else torch.int16).view(*self.logs.shape, -1)
 

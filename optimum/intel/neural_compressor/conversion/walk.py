@@ -49,6 +49,7 @@ class Walk:
     ) -> None:
         self.model, self.schemes, self.recipe, self.dtype = model, schemes, recipe, dtype
         self.team, self.journal, self.spill_folder = team, journal, spill_folder
+        self.shuttle = next(iter(schemes)).shuttle
         self.matrices: dict[Site, list[Matrix]] = {}
         self.records: dict[Site, LayerRecord] = {}
 
@@ -69,15 +70,18 @@ class Walk:
             batches = self.team.own(batched(samples, calibration.batch_size))
             shrinkage = OWN_TEXT_SHRINKAGE if calibration.dataset is None else 0
             shelved: dict[str, list[Site]] = {}
+            self.shuttle.start_block()
             with closing(replay(self.model, list(calibrated), batches, self.team, self.spill_folder)) as stops:  # type: ignore[type-var]
                 for index, (module, calls) in enumerate(stops):
                     if self.spill_folder and shelved:  # The batches have passed the block before.
                         self._shelve(*list(shelved.items())[-1])
+                    self.shuttle.start_block()
                     sites = shelved[f"block-{index}"] = calibrated[module]
                     schemes = {site: self.schemes[site] for site in sites}
                     block = Block(module, schemes, calls, self.team, shrinkage, self.dtype, folds.get(module, []))
                     block.influences = {site: each for site in sites if (each := Influence.read(measured, site))}
                     self._finish(f"block-{index}", module, sites, partial(self._with_text, block))
+        self.shuttle.stop_keeping()
         if self.spill_folder:
             trim_heap()
             for name, sites in shelved.items():
@@ -87,11 +91,11 @@ class Walk:
     def tune(self, predictions: Tensors) -> None:
         assert self.recipe.calibration
         sites = [site for site in self.schemes if not site.is_embedding]
-        weights = {site: [matrix.unpack() for matrix in self.matrices[site]] for site in sites}  # type: ignore[attr-defined]
+        weights = {site: [matrix.unpack().to(site.device) for matrix in self.matrices[site]] for site in sites}  # type: ignore[attr-defined]
         rounding, seed = self.recipe.rounding, self.recipe.calibration.seed
         tuned = weights and tune(self.model, weights, predictions, rounding, self.team, seed)
         for site, each in (tuned or weights).items():
-            self._hold(site, [site.pack(weight, rounding) for weight in each])
+            self._hold(site, [site.park(weight, rounding) for weight in each])
 
     def _is_calibrated(self, site: Site) -> bool:
         # With 8 bits a head gains nothing, and a table has no inputs.
@@ -108,7 +112,7 @@ class Walk:
             say_once(f"going on from the finished blocks in {self.journal.folder}.")
             piece = Piece.read(self.journal.load(name), self._schemes_of(sites))
             for parameter_name, values in piece.parameters.items():
-                replace_parameter(module, parameter_name, values)
+                replace_parameter(module, parameter_name, values.to(self.shuttle.device))
             for finished in piece.sites:
                 self._install(finished)
             self.bar.update(sum(site.weight.numel() for site in sites))
@@ -123,7 +127,7 @@ class Walk:
 
     def _install(self, finished: Finished) -> None:
         site, scheme = finished.site, self.schemes[finished.site]
-        self._hold(site, [site.pack(weight, self.recipe.rounding) for weight in finished.weights])
+        self._hold(site, [site.park(weight, self.recipe.rounding) for weight in finished.weights])
         notes = [finished.note] if finished.note else []
         if not self.recipe.max_bytes and (wanted := wanted_scheme(site, self.recipe)) != scheme:
             notes.append(f"{wanted.group_size} does not divide {site.inputs} inputs")
@@ -140,7 +144,7 @@ class Walk:
 
         for site in sites:
             experts = range(len(site.watched))
-            self._hold(site, [ShelvedMatrix(partial(fetch, site, i), site.outputs, site.inputs) for i in experts])
+            self._hold(site, [ShelvedMatrix(partial(fetch, site, i), site) for i in experts])
 
     def _without_text(self, sites: list[Site]) -> list[Finished]:
         costs = [site.weight.numel() for site in sites]
@@ -152,7 +156,7 @@ class Walk:
         with naming(site):
             if site.outlying_inputs is not None:
                 # A few tokens are enough to show the outlying inputs, whose error the other weights then cancel.
-                hessian = Hessian(site.inputs)
+                hessian = Hessian(site.inputs, site.device)
                 hessian.add(site.outlying_inputs)
                 weight = gptq(site.floats()[0], hessian.matrix(), scheme, recipe.scale_dtype, GptqOptions(search=False))
                 return [weight], str(Method.GPTQ), "its inputs have extreme outliers"

@@ -14,8 +14,8 @@ WIDENED_VALUES = 1 << 21
 class WatchedMatrix(Matrix):
     """Stands for diag(row_scales) values diag(column_scales). The values are never changed, or kept in memory."""
 
-    def __init__(self, read: Callable[[], torch.Tensor], outputs: int, inputs: int) -> None:
-        self.read, self.outputs, self.inputs = read, outputs, inputs
+    def __init__(self, read: Callable[[], torch.Tensor], outputs: int, inputs: int, device: torch.device) -> None:
+        self.read, self.outputs, self.inputs, self.device = read, outputs, inputs, device
         self.row_scales: torch.Tensor | None = None
         self.column_scales: torch.Tensor | None = None
         self.on_input: Callable[[WatchedMatrix, torch.Tensor], None] | None = None
@@ -58,7 +58,7 @@ class WatchedMatrix(Matrix):
             yield slice(first, first + step), widened[: len(part)].copy_(part)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        check_ids(ids, self.outputs)
+        check_ids(ids.cpu(), self.outputs)
         rows = self.read()[ids].float()
         if (report := self.on_lookup_gradient) and torch.is_grad_enabled():
             rows.requires_grad_().register_hook(lambda gradient: report(ids.flatten(), gradient.flatten(0, -2)))

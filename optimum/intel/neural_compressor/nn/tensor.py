@@ -6,12 +6,15 @@ every architecture run its own code on our kernels, and keeps tied weights tied.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from ..kernels.backends import move
+from ..kernels.devices import find_device
 from ..kernels.matrix import Matrix, Window, as_filters
 
 Tensor = torch.Tensor
@@ -27,6 +30,10 @@ class MatrixTensor(Tensor):
     transposed: bool
     stacked: bool
     window: tuple[int, ...]
+    # Plain attributes hide torch's own, which torch.compile can't read from a tensor of this kind.
+    dtype: Any = None
+    device: Any = None
+    shape: Any = None
 
     @staticmethod
     def __new__(
@@ -41,9 +48,10 @@ class MatrixTensor(Tensor):
         shape = (len(matrices),) * stacked + ((inputs, outputs) if transposed else (outputs, inputs))
         if window:
             shape = (outputs, inputs // math.prod(window), *window)
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=matrices[0].device)
         tensor.matrices, tensor.transposed, tensor.stacked = tuple(matrices), transposed, stacked
-        tensor.window = tuple(window)
+        tensor.window, tensor.dtype, tensor.device = tuple(window), dtype, matrices[0].device
+        tensor.shape = torch.Size(shape)
         return tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +71,9 @@ class MatrixTensor(Tensor):
         copy = self._like()
         copy.__dict__.update(self.__dict__)
         return copy
+
+    def dim(self) -> int:
+        return len(self.shape)
 
     def dequantize(self, operation: str | None = None) -> Tensor:
         """An ordinary tensor. Name the `operation` if this is a slow path that the user should hear of."""
@@ -127,7 +138,9 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **options: Any) -> Tensor | N
     return mat2.matrices[0].linear(mat1, input)
 
 
-def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, **training_options: Any) -> Tensor | None:
+def _embedding(
+    input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *of_training: Any, **named: Any
+) -> Tensor | None:
     if max_norm is not None or not _is_matrix(weight, transposed=False):
         return None
     return weight.matrices[0].rows(input).to(weight.dtype)
@@ -157,12 +170,6 @@ def _assign(target: Any, *args: Any) -> None:
         _refuse_change("assignment")
 
 
-def _assign_data(target: Any, values: Any) -> None:
-    """torch would take over their shape, and leave the matrices as they are."""
-    if not isinstance(values, MatrixTensor):
-        _assign(target)
-
-
 def _transpose(weight: MatrixTensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
     last = weight.dim() - 1
     flips = {dim0 % weight.dim(), dim1 % weight.dim()} == {last - 1, last} and not weight.window
@@ -170,14 +177,38 @@ def _transpose(weight: MatrixTensor, dim0: int = 0, dim1: int = 1) -> Tensor | N
 
 
 def _to(weight: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    kwargs.pop("memory_format", None)
-    # A plain empty tensor reads the many spellings of `to`.
-    target = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*args, **kwargs)
-    if not isinstance(weight, MatrixTensor) or not target.is_floating_point():
+    kwargs.pop("copy", None)
+    device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+    if not isinstance(weight, MatrixTensor):
+        return weight.to(device, dtype)
+    if not (dtype := dtype or weight.dtype).is_floating_point:
         return None
-    if not target.is_cpu:
-        raise ValueError(f"A quantized model can't move to {target.device}: optimum-inc runs on the CPU only.")
-    return weight if target.dtype == weight.dtype else weight._like(target.dtype)
+    matrices = weight.matrices if device is None else _moved(weight.matrices, find_device(device), weight.window)
+    if dtype == weight.dtype and matrices == weight.matrices:
+        return weight
+    return MatrixTensor(matrices, dtype, weight.transposed, weight.stacked, weight.window)
+
+
+def _to_gpu(kind: str, weight: Any, device: Any = None, *options: Any, **named_options: Any) -> Tensor | None:
+    return _to(weight, f"{kind}:{device}" if isinstance(device, int) else device or kind)
+
+
+def _moved(matrices: Sequence[Matrix], device: torch.device, window: tuple[int, ...]) -> tuple[Matrix, ...]:
+    return tuple(move(matrix, device, convolves=bool(window)) for matrix in matrices)
+
+
+def _set_data(weight: Any, new: Any) -> bool | None:
+    """How `Module.to` changes a parameter, so that all who hold it see the change."""
+    if not isinstance(new, MatrixTensor):
+        _refuse_change("assignment")
+    if not isinstance(weight, MatrixTensor):
+        raise RuntimeError("A float tensor can't take the data of a quantized weight: assign the weight itself.")
+    stays = weight.device == new.device
+    vars(weight).update(vars(new._like()))
+    if stays:
+        return None
+    torch._C._swap_tensor_impl(weight, new._like())  # torch's own setter knows only some devices.
+    return True
 
 
 def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Tensor | None:
@@ -185,11 +216,11 @@ def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Tensor | None
     kinds = {(type(tensor), tensor.shape, getattr(tensor, "transposed", None)) for tensor in (weight, source)}
     if len(kinds) > 1:
         return None
-    weight.matrices = source.matrices
+    weight.matrices = _moved(source.matrices, weight.device, weight.window)
     return weight
 
 
-_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+_HANDLERS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.embedding: _embedding,
     **dict.fromkeys((F.conv1d, F.conv2d), _convolve),
@@ -199,11 +230,14 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     torch.addmm: _addmm,
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _assign,
-    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
     **dict.fromkeys((Tensor.T.__get__, Tensor.t, torch.t, Tensor.transpose, torch.transpose), _transpose),  # type: ignore[attr-defined]
     Tensor.mT.__get__: lambda weight: _transpose(weight, -2, -1),  # type: ignore[attr-defined]
     Tensor.to: _to,
-    Tensor.cuda: lambda weight, *args, **kwargs: _to(weight, "cuda"),
+    Tensor.cpu: lambda weight, **options: _to(weight, "cpu"),
+    Tensor.cuda: partial(_to_gpu, "cuda"),
+    Tensor.xpu: partial(_to_gpu, "xpu"),
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    torch._has_compatible_shallow_copy_type: lambda weight, new: type(weight) is type(new) or None,
     Tensor.float: lambda weight: _to(weight, torch.float32),
     Tensor.bfloat16: lambda weight: _to(weight, torch.bfloat16),
     Tensor.half: lambda weight: _to(weight, torch.float16),

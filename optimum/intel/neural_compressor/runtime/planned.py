@@ -15,6 +15,7 @@ from .trace import Unsupported
 from .watch import Watch, has_hooks, hook_tables
 
 SWITCH = "OPTIMUM_INC_RUNTIME"
+ON_GPU = "it is on a GPU"
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 _planning = threading.RLock()
@@ -53,6 +54,9 @@ class PlannedForward(StandIn):
             return state[0] if state and current else self._replan()
 
     def _replan(self) -> Any:
+        if not all(parameter.is_cpu for parameter in self.model.parameters()):
+            self.state = ON_GPU, Watch(self.model, []), hook_tables(self.model)
+            return ON_GPU
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             try:
                 # peft switches adapters by flags, which a watch does not see.
@@ -79,5 +83,7 @@ class PlannedForward(StandIn):
         return "it is being traced" if torch.jit.is_tracing() else None
 
     def say_slow(self, reason: str, partly: bool = False) -> None:
+        if reason == ON_GPU:  # There is no faster path there.
+            return
         subject = "a part of " * partly + type(self.model).__name__
         say_once(f"{subject} runs layer by layer, which is slower, because {reason}.")

@@ -75,7 +75,7 @@ def write_windows(
         check_vocabulary([torch.tensor(opening) for opening in openings], model)
 
     # One random number a token, where torch.multinomial draws one for each word of the vocabulary.
-    openings, draws = openings[share], torch.rand(length - 1, count, generator=generator).T[share]
+    openings, draws = openings[share], torch.rand(length - 1, count, generator=generator).T[share].to(model.device)
     count, batch = len(openings), max(1, min(BATCH, batch_tokens // length))
     windows: list[torch.Tensor] = []
     # A fresh one, or the model's own would add its penalties and stop at its end token.
@@ -84,9 +84,9 @@ def write_windows(
         with tqdm(total=count * (length - 1), desc=f"Writing text to {purpose}", unit="token", leave=False) as bar:
             for first in range(0, count, batch):
                 sampler = _Sampler(openings[first : first + batch], draws[first : first + batch], temperature, bar)
-                start = torch.tensor([opening[:1] for opening in sampler.openings])
+                start = torch.tensor([opening[:1] for opening in sampler.openings], device=model.device)
                 options = {"max_new_tokens": length - 1, "do_sample": False, "logits_processor": [sampler]}
-                windows += model.generate(start, attention_mask=torch.ones_like(start), **options)
+                windows += model.generate(start, attention_mask=torch.ones_like(start), **options).cpu()
     finally:
         model.generation_config = saved
     return windows

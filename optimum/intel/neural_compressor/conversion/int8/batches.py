@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...text.tokenizer import context_length
@@ -62,7 +63,8 @@ class Batches:
 
     def __call__(self, model: Any) -> None:
         self.samples = 0
-        for batch in self:
+        for on_cpu in self:
+            batch = send_to_device(on_cpu, next(model.parameters()).device)
             self.samples += next((len(value) for value in batch.values() if torch.is_tensor(value) and value.dim()), 1)
             if _has_decoder(model) and not batch.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}:
                 self._write(model, batch)

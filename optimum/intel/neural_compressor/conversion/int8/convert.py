@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -15,8 +16,9 @@ from ...nn.layers import run_experts_one_by_one
 from ...weight import Rounding
 from ..errors import check_float_weights
 from ..probe import probe
+from ..shuttle import Shuttle
 from ..sites import Site, find_sites
-from ..state import Snapshot, cast, give_own_config, undone_on_error
+from ..state import Snapshot, cast, give_own_config, relocate, undone_on_error
 from .choice import avoid_ruin, is_causal, make_group, read_settings
 from .group import Group
 from .observe import observe
@@ -42,7 +44,8 @@ def quantize_int8(
     causal = is_causal(module)
     # Dynamic is the faster of the two in a causal model, since it runs natively.
     static = (calibrate is not None and not causal) if recipe.static is None else recipe.static
-    sites = find_sites(module, convolutions=not causal)
+    shuttle = Shuttle.for_model(module, recipe.device)
+    sites = find_sites(module, not causal, shuttle)
     settings = read_settings(module, sites, recipe)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in module.parameters()))
 
@@ -52,7 +55,8 @@ def quantize_int8(
             give_own_config(module)
         run_experts_one_by_one(module)
         float_state = Snapshot(module)
-        cast(module, torch.float32, keep={id(site.weight) for site in sites})
+        cast(module, torch.float32, keep=(weights := {id(site.weight) for site in sites}))
+        relocate(module, shuttle.device, keep=weights)
         probed = probe(module, sites)
         groups = [make_group(site, settings[site], recipe, static, causal) for site in sites if not site.why_float]
         for site in sites:
@@ -60,7 +64,7 @@ def quantize_int8(
         examples = probed if recipe.example_inputs is None else recipe.example_inputs
         runs = [calibrate] if calibrate else []
         if examples is not None and (recipe.example_inputs is not None or not calibrate):
-            runs.insert(0, partial(_call, examples))
+            runs.insert(0, partial(_call, send_to_device(examples, shuttle.device)))
         groups = _usable(observe(module, groups, partial(_run_all, runs)), module, needs_data=calibrate is not None)
         for group in groups:
             avoid_ruin(group)
@@ -68,12 +72,15 @@ def quantize_int8(
                 group.note = "not probed for outliers: give example_inputs"
 
         float_state.restore()
+        weights = {id(site.weight) for group in groups for site in group.sites}
         if dtype:
-            cast(module, dtype, keep={id(site.weight) for group in groups for site in group.sites})
+            cast(module, dtype, keep=weights)
         if evaluate:
+            relocate(module, shuttle.device, keep=weights)
             report.trials = Tuner(module, groups, recipe, evaluate, calibrate, dtype).tune()
         for group in groups:
             group.install(group.level, dtype)
+        relocate(module, shuttle.home)
     records = {site: group.record(site) for group in groups for site in group.sites}
     report.layers = [records.get(site) or LayerRecord(site.name, note=site.why_float) for site in sites]
     report.calibration_samples = getattr(calibrate, "samples", 0)

@@ -100,7 +100,7 @@ class Group:
 
         smooths = rounding.is_whole and self.is_reached and self.alphas != (None,)
         matrices = (site.floats()[0].reshape(-1, self.width) for site in self.sites)
-        columns = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0) if smooths else None
+        columns = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0).cpu() if smooths else None
 
         def scales_of(extremes: Extremes, alpha: float | None) -> InputScales:
             multipliers = None
@@ -120,7 +120,7 @@ class Group:
     def _judged_weight(self) -> torch.Tensor:
         """Some outputs of each layer. Each tap of a convolution counts as an output of its own."""
         matrices = [site.floats()[0].reshape(-1, self.width) for site in self.sites]
-        return torch.cat([rows[:: -(-len(rows) * len(matrices) // JUDGED_OUTPUTS)].float() for rows in matrices])
+        return torch.cat([rows[:: -(-len(rows) * len(matrices) // JUDGED_OUTPUTS)].float() for rows in matrices]).cpu()
 
     def install(self, level: Level, dtype: torch.dtype | None) -> None:
         """Makes the layers compute at `level`, in `dtype` or else the type that they had."""
@@ -132,7 +132,7 @@ class Group:
                 site.release(dtype or site.weight.dtype)
                 continue
             with naming(site):
-                matrices = [site.pack(self._rounded(values, scales), level) for values in site.floats()]
+                matrices = [site.pack(self._rounded(values, scales.to(site.device)), level) for values in site.floats()]
             site.hold(matrices, dtype or site.weight.dtype)
         self._installed = (level,)
 

@@ -79,5 +79,5 @@ def _outputs(model: nn.Module, calls: list[Call]) -> torch.Tensor:
         if (output := next((part for part in parts if torch.is_tensor(part) and part.dim()), None)) is not None:
             mask = kwargs.get("decoder_attention_mask" if "decoder_input_ids" in kwargs else "attention_mask")
             is_padded = torch.is_tensor(mask) and mask.shape == output.shape[:2]  # type: ignore[union-attr]
-            found.append((output[mask != 0] if is_padded else output).float().flatten())
+            found.append((output[mask != 0] if is_padded else output).float().flatten().cpu())
     return torch.cat(found)

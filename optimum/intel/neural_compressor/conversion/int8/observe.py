@@ -63,7 +63,7 @@ class _Pass:
                 return
         self.last = group, x, total
         if len(rows := self.padding.real_rows(x)):
-            self.take(group, rows.float())
+            self.take(group, rows.float().cpu())
 
 
 def _are_alike(one: Group, other: Group) -> bool:

@@ -105,7 +105,7 @@ def _output(call: Call) -> torch.Tensor:
 @contextmanager
 def _computing_with(values: dict[Site, list[Values]]) -> Iterator[None]:
     for site in values:
-        site.hold([_ComputedMatrix(one, site.outputs, site.inputs) for one in values[site]], torch.float32)
+        site.hold([_ComputedMatrix(one, site) for one in values[site]], torch.float32)
     try:
         yield
     finally:
@@ -116,8 +116,8 @@ def _computing_with(values: dict[Site, list[Values]]) -> Iterator[None]:
 class _ComputedMatrix(Matrix):
     """Its values are made at each use, so an expert that gets no token costs nothing."""
 
-    def __init__(self, values: Values, outputs: int, inputs: int) -> None:
-        self.values, self.outputs, self.inputs = values, outputs, inputs
+    def __init__(self, values: Values, site: Site) -> None:
+        self.values, self.outputs, self.inputs, self.device = values, site.outputs, site.inputs, site.device
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return F.linear(x, self.values(), bias)

@@ -35,7 +35,7 @@ def best(block: Block, recipe: Recipe) -> Solutions:
         pulls = [
             torch.cat([band.diagonal() for band in influence.curvature])
             if (influence := block.influences.get(site))
-            else torch.ones(site.outputs)
+            else torch.ones(site.outputs, device=site.device)
             for site in fold.users
         ]
         return balance_scales(problem, pulls)

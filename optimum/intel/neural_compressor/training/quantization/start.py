@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 
 from ...checkpoint.report import Report
 from ...configuration.int8_recipe import Int8Recipe
@@ -30,7 +31,7 @@ Layers = dict[Site, TrainedLayer]
 def start_int8(model: Any, recipe: Int8Recipe, run: Run, observation: Observation) -> tuple[Layers, Report]:
     def calibrate(module: Any) -> None:
         for batch in islice(run.batches(), -(-USUAL_SAMPLES // run.args.per_device_train_batch_size)):
-            module(**batch)
+            module(**send_to_device(batch, next(module.parameters()).device))
 
     packed, report = _try(model, lambda: quantize_int8(model, recipe, calibrate if recipe.static else None))
     settings = resolve(recipe.rules, model, {site: [name.rpartition(".")[0] for name in site.names] for site in packed})

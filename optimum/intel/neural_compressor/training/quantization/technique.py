@@ -47,22 +47,23 @@ class AwareTraining(Technique):
             raise ValueError("Another trainer has prepared this model for quantization: go on with that trainer.")
         device = next(model.parameters()).device
         try:
-            self._start(model.cpu(), run)
+            self._start(model.cpu(), run, device)
         finally:
             model.to(device)
         # Processors of different kinds may calibrate a little differently.
         self.load_state_dict(current_team().gather(self.state_dict())[0])
 
-    def _start(self, model: Any, run: Run) -> None:
+    def _start(self, model: Any, run: Run, device: torch.device) -> None:
+        """`device` computes, unless the config names another."""
         check_float_model(model)
         if isinstance(self.config, QuantizationAwareTrainingConfig):
             recipe, observation = self.config.recipe(is_causal(model)), Observation()
-            layers, self.report = start_int8(model, recipe, run, observation)
+            layers, self.report = start_int8(model, _on(recipe, device), run, observation)
             self.final_config, self.dtype = self.config.post_training(bool(recipe.static)), torch.float32
             if recipe.static:
                 self._padding_hooks = observation.follow(model)
         else:
-            weight_recipe = self.config.recipe()
+            weight_recipe = _on(self.config.recipe(), device)
             layers, self.report = start_learned(model, weight_recipe, self._tokenizer(model, run.tokenizer), run)
             self.final_config, self.dtype = self.config, weight_recipe.model_dtype or torch.float32
         for site, layer in layers.items():
@@ -132,3 +133,7 @@ def _by_layer(state: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tenso
 
 def _kind(state: dict[str, torch.Tensor] | None) -> tuple[list[int], bool] | None:
     return (state["scheme"].tolist(), "range" in state) if state else None
+
+
+def _on(recipe: Any, device: torch.device) -> Any:
+    return replace(recipe, device=device) if recipe.device.type == "cpu" else recipe
