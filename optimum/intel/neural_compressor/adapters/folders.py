@@ -5,6 +5,8 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
+from safetensors import SafetensorError
+
 from ..checkpoint.weight_files import find_file
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -28,11 +30,22 @@ def find_base(name: str, hub_options: dict[str, Any]) -> str | None:
 
 
 def add_saved_adapter(model: Any, name: str, hub_options: dict[str, Any]) -> Any:
+    """As `load_adapter`, which only warns of a missing tensor, and in Transformers 5.5 loses `modules_to_save`."""
+    import peft
+
     options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
-    found = model.load_adapter(name, adapter_kwargs=options)
-    if missing := sorted(getattr(found, "missing_keys", ())):  # Transformers only warns, and makes them up.
+    config = peft.PeftConfig.from_pretrained(name, **options)
+    config.inference_mode = True
+    model.add_adapter(config)
+    try:
+        stored = peft.load_peft_weights(name, device="cpu", **options)
+        tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
+        missing = peft.set_peft_model_state_dict(model, tensors).missing_keys
+    except (KeyError, RuntimeError, SafetensorError) as error:
+        raise ValueError(f"{name} is damaged, or an adapter of another model: {error}") from error
+    if missing := [key for key in missing if "default" in key.split(".")]:
         raise ValueError(f"{name} lacks {missing[0]}: it is damaged, or an adapter of another model.")
-    return model
+    return model.requires_grad_(False).eval()
 
 
 def _adapter_config(name: str, hub_options: dict[str, Any]) -> Any:
