@@ -23,7 +23,7 @@ def install(options: Namespace) -> int:
 
 
 def install_ours(options: Namespace) -> int:
-    install_beside_torch("--editable", str(ROOT))
+    install_beside_torch("--editable", f"{ROOT}[peft]")
     return 0
 
 

@@ -15,7 +15,8 @@ def nudged(model, size=0.05):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            parameter += size * torch.randn(parameter.shape, generator=generator) / (1 + 4 * ("to_save" in name))
+            change = size * torch.randn(parameter.shape, generator=generator) / (1 + 4 * ("to_save" in name))
+            parameter += change.to(parameter.device)
     return model.eval()
 
 
