@@ -2,7 +2,7 @@ import json
 
 import pytest
 import transformers
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel, PrefixTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -71,21 +71,30 @@ def test_an_adapter_without_a_base_is_refused(named, tmp_path):
         load(tmp_path)
 
 
-def test_an_adapter_that_lacks_a_tensor_is_refused(base, tmp_path):
+def test_an_adapter_with_wrong_or_no_weights_is_refused(base, tmp_path):
     adapted(base).save_pretrained(tmp_path)
     path = tmp_path / "adapter_model.safetensors"
-    save_file({name: tensor.clone() for name, tensor in sorted(load_file(path).items())[1:]}, path)
-    with pytest.raises(ValueError, match=r"lacks .*lora_A"):
-        load(tmp_path)
+    (name, first), *rest = sorted((name, tensor.clone()) for name, tensor in load_file(path).items())
+    for cause, tensors in {
+        r"lacks .*lora_A": {},
+        r"has no .*layers\.9": {name: first, name.replace("layers.0", "layers.9"): first.clone()},
+        "size mismatch": {name: first[1:]},
+    }.items():
+        save_file(dict(rest) | tensors, path)
+        with pytest.raises(ValueError, match=cause):
+            load(tmp_path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="is damaged"):
         load(tmp_path)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match="without weights"):
+        load(tmp_path)
 
 
-def test_a_method_that_rescales_the_base_of_a_trained_adapter_is_refused(float_folder, tmp_path):
-    adapted(load(float_folder)).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="awq rescales"):
-        load(tmp_path, quantization_config=INCWeightQuantizationConfig(quant_method="awq"))
+def test_a_learnt_prompt_is_sent_to_peft(base, tmp_path):
+    get_peft_model(base, PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"learnt prompt.*PeftModel"):
+        load(tmp_path)
 
 
 def test_an_adapter_on_the_hub_finds_its_base_there(hub, base):

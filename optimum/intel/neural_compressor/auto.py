@@ -90,6 +90,11 @@ class INCHfQuantizer(HfQuantizer):
     source = ""  # The folder or Hub name that the model came from.
     notes: Any = None  # For the model card: what has been measured, and how many adapters were merged.
 
+    @property
+    def was_loaded(self) -> bool:
+        """From a quantized folder. A model that was quantized in memory has the float one's name."""
+        return self.find_tokenizer is not None
+
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 

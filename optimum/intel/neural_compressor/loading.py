@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
+from .adapters.fit import check_fits
 from .adapters.folders import add_saved_adapter, find_base
 from .auto import SavedConfig, check_config, on_device, quantize_in_place
 from .checkpoint.manifest import is_ours
@@ -21,7 +22,6 @@ from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.errors import check_float_config
 from .conversion.journal import scratch_folder
-from .conversion.methods import folds_scales
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
 from .kernels.backends import staging
@@ -49,7 +49,7 @@ def load_model(
     placement = Placement.read(kwargs.pop("device_map", None), kwargs.pop("max_memory", None))
     hub_options = hub_options_of(kwargs)
     if base := find_base(name, hub_options):
-        _check_fits_adapter(name, quantization_config)
+        check_fits(name, quantization_config and check_config(quantization_config))
         kwargs = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
         model = load_model(base, model_class, config, quantization_config, file_name, **kwargs)
         return place(add_saved_adapter(model, name, hub_options), placement)
@@ -100,15 +100,6 @@ def load_model(
     if getattr(model, "inc_config", None) is None or is_old_int8:
         _read_summary(model, name, hub_options)
     return place(model, placement)
-
-
-def _check_fits_adapter(name: str, wanted: Any) -> None:
-    wanted = wanted and check_config(wanted)
-    if isinstance(wanted, INCWeightQuantizationConfig) and folds_scales(recipe := wanted.recipe()):
-        raise ValueError(
-            f"The method {recipe.method} rescales the layers' inputs, so the adapter {name} would not fit: "
-            "use rtn or gptq, or merge the adapter into the float model first."
-        )
 
 
 def _check_not_old_int8(name: str, is_old_int8: bool) -> None:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from ..checkpoint.weight_files import find_file
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def find_base(name: str, hub_options: dict[str, Any]) -> str | None:
@@ -26,25 +27,31 @@ def find_base(name: str, hub_options: dict[str, Any]) -> str | None:
         raise ValueError(
             f"The {ADAPTER_CONFIG} of {name} names no base model: load that, then use PeftModel.from_pretrained."
         )
+    if not any(find_file(name, file_name, **hub_options) for file_name in ADAPTER_WEIGHTS):
+        raise FileNotFoundError(f"{name} is an adapter without weights: it has no {ADAPTER_WEIGHTS[0]}.")
     return base
 
 
 def add_saved_adapter(model: Any, name: str, hub_options: dict[str, Any]) -> Any:
-    """As `load_adapter`, which only warns of a missing tensor, and in Transformers 5.5 loses `modules_to_save`."""
+    """As `load_adapter`, which only warns of a wrong tensor, and in Transformers 5.5 loses `modules_to_save`."""
     import peft
 
     options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
     config = peft.PeftConfig.from_pretrained(name, **options)
+    if config.is_prompt_learning or config.is_adaption_prompt:
+        raise ValueError(f"{name} is a learnt prompt: load its base model, then use PeftModel.from_pretrained.")
     config.inference_mode = True
     model.add_adapter(config)
     try:
         stored = peft.load_peft_weights(name, device="cpu", **options)
         tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
-        missing = peft.set_peft_model_state_dict(model, tensors).missing_keys
+        found = peft.set_peft_model_state_dict(model, tensors)
     except (KeyError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"{name} is damaged, or an adapter of another model: {error}") from error
-    if missing := [key for key in missing if "default" in key.split(".")]:
+    if missing := [key for key in found.missing_keys if "default" in key.split(".")]:
         raise ValueError(f"{name} lacks {missing[0]}: it is damaged, or an adapter of another model.")
+    if found.unexpected_keys:
+        raise ValueError(f"{name} is an adapter of another model: this one has no {found.unexpected_keys[0]}.")
     return model.requires_grad_(False).eval()
 
 

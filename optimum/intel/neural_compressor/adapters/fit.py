@@ -1,0 +1,40 @@
+"""Whether an adapter fits its base. Some methods move scales between layers, which changes what an adapter is given."""
+
+from typing import Any
+
+from ..configuration.weight_only import INCWeightQuantizationConfig
+from ..conversion.methods import folds_scales
+from ..notices import say_once
+
+UNSCALED = "rtn, hqq, autoround, or gptq with auto_scale=False"
+
+
+def check_fits(adapter: str, wanted: Any) -> None:
+    """For an adapter whose base is about to be quantized with the config `wanted`."""
+    if method := _rescaling_method(wanted):
+        raise ValueError(
+            f"The method {method} rescales the layers' inputs, so the adapter {adapter} would not fit: "
+            f"use {UNSCALED}, or merge the adapter into the float model first."
+        )
+
+
+def warn_of_other_base(model: Any, base: str | None) -> None:
+    """`base` is the name that an adapter's config gives. It proves nothing, since a folder may have moved."""
+    if not (method := _rescaling_method(getattr(model, "quantization_config", None))):
+        return
+    if not model.hf_quantizer.was_loaded:
+        say_once(
+            f"{method} has rescaled the layers, so this model and the float one can't use each other's adapters. "
+            "An adapter names the float one as its base, unless you save this model and load it before training."
+        )
+    elif base and base != model.name_or_path:
+        say_once(
+            f"the adapter was made for {base}. Unless that is this same quantized model, it does not fit, because "
+            f"{method} has rescaled the layers. Adapters of the float model need {UNSCALED}."
+        )
+
+
+def _rescaling_method(config: Any) -> str | None:
+    if isinstance(config, INCWeightQuantizationConfig) and folds_scales(recipe := config.recipe()):
+        return f"{recipe.method}"
+    return None
