@@ -8,9 +8,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= 2
 # Versions to hold, such as transformers==5.5.0. They take effect in a new venv.
 PINS ?=
+DEVICE ?= xpu
+# For its interpreter. It is no part of the dev extra, because it would replace the Triton of PyTorch's XPU build.
+TRITON := triton>=3.4; sys_platform == 'linux' and platform_machine == 'x86_64'
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
-.PHONY: help install demo test test-cross test-install test-ecosystem test-llama-cpp lint format benchmark clean
+.PHONY: help install demo test test-gpu test-cross test-install test-ecosystem test-llama-cpp lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -28,6 +31,13 @@ test-install: ## Install from the wheel, the source package and git, with and wi
 	$(MAKE) VENV=$(VENV)-install $(VENV)-install/.made
 	$(VENV)-install/bin/pip install -q "torch>=2.8" build pytest
 	$(VENV)-install/bin/python -m pytest -q --confcutdir tests/install tests/install $(ARGS)
+
+test-gpu: ## Run the device tests and the GPU benchmark (DEVICE=xpu or cuda)
+	$(PYTHON) -m venv $(VENV)-$(DEVICE)
+	$(VENV)-$(DEVICE)/bin/pip install -q torch $(if $(filter xpu,$(DEVICE)),--index-url https://download.pytorch.org/whl/xpu)
+	$(VENV)-$(DEVICE)/bin/pip install -q -e ".[dev]"
+	TRANSFORMERS_TEST_DEVICE_SPEC=ci/specs/$(DEVICE).py $(VENV)-$(DEVICE)/bin/python -m pytest -q tests/devices $(ARGS)
+	$(VENV)-$(DEVICE)/bin/python -m benchmarks.gpu --device $(DEVICE)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qemu, on Arm and on old x86 CPUs
@@ -65,7 +75,7 @@ benchmark: install ## Compare with float32, PyTorch's int4 op, llama.cpp and Ope
 	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(ARGS)
 
 clean: ## Remove the venv and what was built
-	rm -rf $(VENV) $(VENV)-install dist build *.egg-info optimum/intel/neural_compressor/kernels/libinc.so
+	rm -rf $(VENV) $(VENV)-* dist build *.egg-info optimum/intel/neural_compressor/kernels/libinc.so
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
@@ -77,5 +87,5 @@ endif
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.made pyproject.toml setup.py $(NATIVE)
-	$(BIN)/pip install -q -e ".[dev]" $(PINS)
+	$(BIN)/pip install -q -e ".[dev]" "$(TRITON)" $(PINS)
 	touch $@

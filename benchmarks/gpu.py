@@ -1,0 +1,117 @@
+"""4-bit products on a GPU, beside PyTorch's int4 op and bfloat16. It ends with 1 if a target is missed.
+
+python -m benchmarks.gpu
+"""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
+from optimum.intel.neural_compressor.kernels.devices import describe, find_device, synchronize
+from optimum.intel.neural_compressor.kernels.gpu import launch, ops
+from optimum.intel.neural_compressor.kernels.gpu.choice import choose
+from optimum.intel.neural_compressor.kernels.gpu.matrix import AtenGpuMatrix, GpuMatrix, TritonMatrix
+from optimum.intel.neural_compressor.weight import QuantizedWeight, Rounding, Scheme
+
+Product = Callable[[torch.Tensor], torch.Tensor]
+CHOSEN, TRITON, INT4_OP, BFLOAT16 = "Chosen", "Triton alone", "PyTorch's int4 op", "bfloat16"
+# Where the int4 op is the chosen kernel, the two differ by the noise of the clock.
+NOISE = 0.02
+
+
+def contestants(weight: QuantizedWeight, total_bytes: int) -> dict[str, list[Any]]:
+    """Each has so many copies of the weight that none is in the cache when its turn comes again."""
+
+    def copies(kind: type[GpuMatrix]) -> list[GpuMatrix]:
+        parts = ({"words": weight.words.clone(), "scales": weight.scales.clone()} for _ in range(count))
+        return [kind(replace(weight, **own), Rounding.ONCE, False) for own in parts]
+
+    count, floats = math.ceil(total_bytes / weight.words.nbytes), weight.dequantize().bfloat16()
+    found: dict[str, list[Any]] = {CHOSEN: [matrix.linear for matrix in copies(GpuMatrix)]}
+    if not launch.obstacle(weight.device):
+        found[TRITON] = [matrix.linear for matrix in copies(TritonMatrix)]
+    if not ops.obstacle(weight):  # The bare op, without our checks around it.
+        found[INT4_OP] = [partial(ops.ops_for(each.held)[0].run, held=each.held) for each in copies(AtenGpuMatrix)]
+    return found | {BFLOAT16: [partial(F.linear, weight=floats.clone()) for _ in range(count)]}
+
+
+def as_one_call(products: Sequence[Product], x: torch.Tensor, in_graph: bool) -> Callable[[], None]:
+    def call() -> None:
+        for product in products:
+            product(x)
+
+    call()  # Compiles and chooses.
+    if not in_graph:
+        return call
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
+
+
+def best_seconds(calls: dict[str, Callable[[], None]], device: torch.device, rounds: int) -> dict[str, float]:
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            synchronize(device)
+            start = time.perf_counter()
+            call()
+            synchronize(device)
+            best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def misses(seconds: dict[str, float], rows: int, is_largest: bool) -> list[str]:
+    """The least speed of the chosen kernel, against each rival."""
+    least = {BFLOAT16: 0.8} if rows >= 512 else {}
+    if rows <= 16:
+        least = {INT4_OP: 1.0} | ({BFLOAT16: 2.0} if is_largest else {})
+    return [
+        f"{ratio:g} x {rival}"
+        for rival, ratio in least.items()
+        if rival not in seconds or seconds[rival] / seconds[CHOSEN] < ratio * (1 - NOISE * (rival == INT4_OP))
+    ]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="gpu")
+    parser.add_argument("--outputs", type=int, nargs="+", default=[4096, 14336])
+    parser.add_argument("--inputs", type=int, default=4096)
+    parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 512])
+    parser.add_argument("--megabytes", type=float, default=400, help="of 4-bit weights that take turns")
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--eager", action="store_true", help="on CUDA, count the launches too: use no graph")
+    options = parser.parse_args(arguments)
+    device = find_device(options.device, "--device")
+    in_graph = device.type == "cuda" and not options.eager
+
+    names, missed = (CHOSEN, TRITON, INT4_OP, BFLOAT16), False
+    print(f"{describe(device)}, torch {torch.__version__}. Microseconds a product{', in a graph' * in_graph}.\n")
+    print("| Shape | Rows | Kernel |", " | ".join(names), "| Missed |\n" + "|---" * (4 + len(names)) + "|")
+    for outputs in options.outputs:
+        weight = round_to_nearest(torch.randn(outputs, options.inputs).to(device), Scheme(4, options.group_size, False))
+        products = contestants(weight, int(options.megabytes * 1e6))
+        for rows in options.rows:
+            x = torch.randn(rows, options.inputs).to(device, torch.bfloat16)
+            calls = {name: as_one_call(each, x, in_graph) for name, each in products.items()}
+            seconds = best_seconds(calls, device, options.rounds)
+            cells = [f"{seconds[name] / len(products[name]) * 1e6:.1f}" if name in seconds else "" for name in names]
+            short = misses(seconds, rows, outputs == max(options.outputs))
+            kernel = choose(products[CHOSEN][0].__self__.held, rows, x.dtype)
+            print(f"| {outputs} x {options.inputs} | {rows} | {kernel} |", " | ".join([*cells, ", ".join(short)]), "|")
+            missed = missed or bool(short)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
