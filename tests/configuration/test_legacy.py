@@ -111,3 +111,12 @@ def test_the_other_methods_take_arguments_in_their_old_order():
 def test_what_the_other_methods_cannot_do_is_refused_by_name(config_class, option):
     with pytest.raises(ValueError, match=f"^{next(iter(option))}"):
         config_class(**option)
+
+
+@pytest.mark.parametrize("check", ["post_init_cpu", "post_init_xpu"])
+def test_the_old_checks_refuse_a_value_that_was_set_later(check):
+    config = RtnConfig()
+    getattr(config, check)()
+    config.bits = 7
+    with pytest.raises(ValueError, match="bits"):
+        getattr(config, check)()

@@ -29,6 +29,14 @@ class Module(_DummyBackendModule):
     def empty_cache(self):
         pass
 
+    def init(self):
+        pass
+
+    def memory_allocated(self, device):
+        return 0  # Its memory is the CPU's.
+
+    max_memory_allocated = reset_peak_memory_stats = memory_allocated
+
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
@@ -141,6 +149,7 @@ def install():
     some.impl("set_.source_Storage_storage_offset", set_storage, "PrivateUse1")
     some.impl("convolution_overrideable", convolve, "PrivateUse1")
     some.impl("convolution_backward_overrideable", convolve_backward, "PrivateUse1")
+    some.impl("native_group_norm", lambda *args: run(aten.native_group_norm.default, *args), "PrivateUse1")
     for name, stand_in in STAND_INS.items():
         some.impl(name, stand_in, "PrivateUse1")
     torch.accelerator.empty_cache = EMPTY_CACHE_FN

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor import INCModelForCausalLM, PostTrainingQuantConfig
 from optimum.intel.neural_compressor.cli import env
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.gpu import layout
@@ -176,6 +176,22 @@ def test_a_cuda_graph_replays_a_decoding_step(gpu, quantized):
     assert torch.equal(
         model.to(torch.float32).generate(ids, cache_implementation="static", **options), model.generate(ids, **options)
     )
+
+
+def test_an_int8_diffusion_pipeline_draws_there_what_it_draws_on_the_cpu(gpu, tmp_path):
+    def draw(pipeline):
+        generator = torch.Generator().manual_seed(1)
+        return pipeline("a house", num_inference_steps=1, generator=generator, output_type="pt").images.cpu() - 0.5
+
+    pytest.importorskip("diffusers")
+    from optimum.intel.neural_compressor import INCStableDiffusionPipeline
+    from tests.tiny_diffusion import tiny_pipeline
+
+    pipeline = INCStableDiffusionPipeline(**tiny_pipeline().components, requires_safety_checker=False)
+    pipeline.quantize(PostTrainingQuantConfig(approach="dynamic"))
+    pipeline.save_pretrained(tmp_path)
+    loaded = INCStableDiffusionPipeline.from_pretrained(tmp_path, device_map=str(gpu))
+    assert loaded.unet.device == gpu and relative_error(draw(loaded), draw(pipeline)) < 0.1
 
 
 def test_env_shows_the_kernels_that_were_chosen(gpu, capsys, monkeypatch):

@@ -45,6 +45,10 @@ def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help="a folder, or a model's name on the Hub")
 
 
+def _add_device(parser: ArgumentParser, meaning: str = "the model runs there, in bfloat16") -> None:
+    parser.add_argument("--device", default="cpu", help=f"cpu, or a GPU such as xpu or cuda:1: {meaning}")
+
+
 def _add_dataset(parser: ArgumentParser, samples: int | None, length: int | None) -> None:
     parser.add_argument("--dataset", help=DATASET_HELP)
     parser.add_argument("--dataset-column", help="the column that holds the text, where that is not clear")
@@ -73,7 +77,7 @@ class _Quantize(_Command):
             "--embedding-bits", type=int, help="for embeddings and head, or 16 for float (default: 8, or by --max-size)"
         )
         _add_dataset(parser, None, None)
-        parser.add_argument("--device", default="cpu", help="or xpu, cuda, cuda:1...: it computes, one block at a time")
+        _add_device(parser, "it computes, one block at a time")
         parser.add_argument("--max-size", help="such as 90MB: chooses bits and group size for each layer to fit it")
         parser.add_argument(
             "--override",
@@ -95,6 +99,7 @@ class _Generate(_Command):
         _add_model(parser)
         parser.add_argument("--prompt", required=True, help="goes through the chat template, if there is one")
         parser.add_argument("--max-new-tokens", type=int, default=256, help="default: 256")
+        _add_device(parser)
 
 
 class _Evaluate(_Command):
@@ -114,6 +119,7 @@ class _Benchmark(_Command):
     def parse_args(parser: ArgumentParser) -> None:
         _add_model(parser)
         parser.add_argument("--reference", help="another model to time beside it, such as the float one")
+        _add_device(parser)
         parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -135,7 +141,7 @@ class _Export(_Command):
 
 
 class INCCommand(BaseOptimumCLICommand):
-    COMMAND = CommandInfo("inc", "Quantize models, and run them fast on CPUs.")
+    COMMAND = CommandInfo("inc", "Quantize models, and run them fast.")
     SUBCOMMANDS = (
         CommandInfo("quantize", "Quantize a model, and save it.", _Quantize),
         CommandInfo("generate", "Stream a language model's answer.", _Generate),

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from tqdm.auto import trange
 
-from ..evaluation.memory import PeakMemory
+from ..evaluation.memory import watch_memory
 from ..evaluation.speed import Speed, measure_speed
+from ..kernels.devices import CPU, describe, find_device
 from .env import kernel_in_use
 from .models import language_model_class, load_language_model, within_context
 
@@ -23,15 +24,16 @@ ROWS = {
 
 
 def run(args: Namespace) -> None:
+    device = find_device(args.device, "--device")
     names = {"model": args.model} | ({"reference": args.reference} if args.reference else {})
     for name in names.values():
         language_model_class(name)  # This also imports the model's code, which is no part of loading it.
     models: dict[str, Any] = {}
     results: dict[str, dict[str, float]] = {}
     for role, name in names.items():
-        with PeakMemory() as peak:
+        with watch_memory(device) as peak:
             start = time.perf_counter()
-            models[role] = load_language_model(name)
+            models[role] = load_language_model(name, device)
             seconds = time.perf_counter() - start
             total = within_context(PROMPT_TOKENS + NEW_TOKENS, *models.values())
             new_tokens = min(NEW_TOKENS, total // 2)
@@ -46,14 +48,12 @@ def run(args: Namespace) -> None:
         results[role]["prompt_tokens_per_second"] = max(speed.prompt for speed in rounds)
         results[role]["decode_tokens_per_second"] = max(speed.decode or 0 for speed in rounds)
 
-    threads = torch.get_num_threads()
+    threads, kernel = torch.get_num_threads(), kernel_in_use() if device == CPU else describe(device)
     if args.json:
         setting = {"prompt_tokens": total - new_tokens, "new_tokens": new_tokens, "threads": threads}
-        print(json.dumps(setting | {"kernel": kernel_in_use()} | results, indent=2))
+        print(json.dumps(setting | {"kernel": kernel} | results, indent=2))
         return
-    print(
-        f"{total - new_tokens} prompt tokens, then {new_tokens}; best of {ROUNDS}; {threads} threads; {kernel_in_use()}"
-    )
+    print(f"{total - new_tokens} prompt tokens, then {new_tokens}; best of {ROUNDS}; {threads} threads; {kernel}")
     print(" " * 24 + "".join(f"{title:>12}" for title in [*names, *["ratio"] * bool(args.reference)]))
     for key, title in ROWS.items():
         values = [result[key] for result in results.values()]

@@ -6,6 +6,7 @@ from argparse import Namespace
 from transformers import TextStreamer
 
 from ..evaluation.speed import Stopwatch
+from ..kernels.devices import find_device
 from ..text.tokenizer import require_tokenizer
 from .models import language_model_class, load_language_model, within_context
 
@@ -15,6 +16,7 @@ def run(args: Namespace) -> None:
         raise ValueError("--prompt is empty.")
     if args.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens {args.max_new_tokens} must be at least 1.")
+    device = find_device(args.device, "--device")
     language_model_class(args.model)
     tokenizer = require_tokenizer(args.model)
     if tokenizer.chat_template:
@@ -25,14 +27,14 @@ def run(args: Namespace) -> None:
     ids = inputs["input_ids"]
     prompt_tokens = ids.shape[1]
 
-    model = load_language_model(args.model)
+    model = load_language_model(args.model, device)
     total = within_context(prompt_tokens + args.max_new_tokens, model)
     if total <= prompt_tokens:
         raise ValueError(f"The prompt has {prompt_tokens} tokens, and the model's context holds only {total}.")
     stopwatch = Stopwatch()
     output = model.generate(
-        ids,
-        attention_mask=inputs["attention_mask"],
+        ids.to(device),
+        attention_mask=inputs["attention_mask"].to(device),
         max_new_tokens=total - prompt_tokens,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         stopping_criteria=[stopwatch],

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationMixin
 
 from ..conversion.errors import check_float_config
+from ..kernels.devices import CPU
 from ..loading import load_model, read_config, saved_class
 from ..text.tokenizer import context_length
 
@@ -27,8 +28,10 @@ def language_model_class(name: str) -> Any:
     return model_class
 
 
-def load_language_model(name: str) -> Any:
+def load_language_model(name: str, device: torch.device = CPU) -> Any:
     """A float model loads as float32: the reference for error, and the fastest float type on most CPUs."""
+    if device != CPU:  # The only type that PyTorch's int4 op takes on CUDA.
+        return load_model(name, language_model_class(name), dtype=torch.bfloat16, device_map=device)
     is_float = getattr(read_config(name), "quantization_config", None) is None
     return load_model(name, language_model_class(name), dtype=torch.float32 if is_float else "auto")
 

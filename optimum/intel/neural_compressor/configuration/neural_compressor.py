@@ -15,6 +15,7 @@ OUR_NAMES = {
     "use_auto_clip": "auto_clip",
     "nsamples": "num_samples",
     "seqlen": "seq_len",
+    "device_map": "device",
 } | {
     name: name
     for name in (

@@ -179,6 +179,8 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
     def post_init_cpu(self) -> None:
         self.recipe()
 
+    post_init_xpu = post_init_cpu  # Every scheme runs on every device.
+
     def to_dict(self) -> dict[str, Any]:
         """Arguments that make an equal config, in the types of JSON."""
         names = list(inspect.signature(INCWeightQuantizationConfig.__init__).parameters)[1:]

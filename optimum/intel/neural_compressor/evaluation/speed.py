@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria
 
+from ..kernels.devices import synchronize
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -21,8 +23,9 @@ class Stopwatch(StoppingCriteria):
         self.times = [time.perf_counter()]
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+        synchronize(input_ids.device)
         self.times.append(time.perf_counter())
-        return torch.zeros(len(input_ids), dtype=torch.bool)
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
     def speed(self, prompt_tokens: int) -> Speed:
         start, first, *later = self.times
@@ -31,7 +34,7 @@ class Stopwatch(StoppingCriteria):
 
 def measure_speed(model: Any, prompt_tokens: int, new_tokens: int, seed: int) -> Speed:
     vocabulary = model.config.get_text_config().vocab_size
-    ids = torch.randint(vocabulary, (1, prompt_tokens), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(vocabulary, (1, prompt_tokens), generator=torch.Generator().manual_seed(seed)).to(model.device)
     stopwatch = Stopwatch()
     lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
     model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, stopping_criteria=[stopwatch], **lengths)
