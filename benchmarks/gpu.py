@@ -4,11 +4,11 @@ python -m benchmarks.gpu
 """
 
 import argparse
+import copy
 import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,16 +32,21 @@ def contestants(weight: QuantizedWeight, total_bytes: int) -> dict[str, list[Any
     """Each has so many copies of the weight that none is in the cache when its turn comes again."""
 
     def copies(kind: type[GpuMatrix]) -> list[GpuMatrix]:
-        parts = ({"words": weight.words.clone(), "scales": weight.scales.clone()} for _ in range(count))
-        return [kind(replace(weight, **own), Rounding.ONCE, False) for own in parts]
+        return [kind(copy.deepcopy(weight), Rounding.ONCE, False) for _ in range(count)]
 
     count, floats = math.ceil(total_bytes / weight.words.nbytes), weight.dequantize().bfloat16()
     found: dict[str, list[Any]] = {CHOSEN: [matrix.linear for matrix in copies(GpuMatrix)]}
     if not launch.obstacle(weight.device):
         found[TRITON] = [matrix.linear for matrix in copies(TritonMatrix)]
-    if not ops.obstacle(weight):  # The bare op, without our checks around it.
-        found[INT4_OP] = [partial(ops.ops_for(each.held)[0].run, held=each.held) for each in copies(AtenGpuMatrix)]
+    if not ops.obstacle(weight):
+        found[INT4_OP] = [bare_op(matrix) for matrix in copies(AtenGpuMatrix)]
     return found | {BFLOAT16: [partial(F.linear, weight=floats.clone()) for _ in range(count)]}
+
+
+def bare_op(matrix: GpuMatrix) -> Product:
+    """Without our checks around it."""
+    op = ops.ops_for(matrix.held)[0]
+    return lambda x: op.run(x, matrix.held)
 
 
 def as_one_call(products: Sequence[Product], x: torch.Tensor, in_graph: bool) -> Callable[[], None]:

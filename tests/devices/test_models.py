@@ -15,6 +15,7 @@ from optimum.intel.neural_compressor.cli import env
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.gpu import layout
 from optimum.intel.neural_compressor.kernels.gpu.matrix import PortableGpuMatrix, linear_op
+from optimum.intel.neural_compressor.nn.placement import Placement
 from optimum.intel.neural_compressor.weight import InputScales, Rounding, Scheme
 from tests.tiny import logits_of, relative_error, token_ids
 from tests.weights import random_weight
@@ -108,6 +109,14 @@ def test_a_device_that_is_not_there_is_named_before_anything_is_read_or_moved(de
     with pytest.raises(ValueError, match=f"device='{absent}' is not available"):
         model.to(absent)
     assert all(parameter.is_cpu for parameter in model.parameters())
+
+
+def test_on_a_mac_auto_means_the_cpu_and_its_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("mps"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    assert Placement.read("auto") is None
+    with pytest.raises(ValueError, match="Apple's GPUs"):
+        Placement.read("mps")
 
 
 def test_copies_and_loaded_states_are_on_the_device(gpu, quantized):

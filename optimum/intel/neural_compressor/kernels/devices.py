@@ -9,8 +9,11 @@ CPU = torch.device("cpu")
 
 
 def accelerators() -> list[torch.device]:
+    """Not Apple's: with no kernel there, "auto" would leave the CPU for something slower."""
     kind = torch.accelerator.current_accelerator(check_available=True)
-    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())] if kind else []
+    if not kind or kind.type == "mps":
+        return []
+    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())]
 
 
 def find_device(given: Any, argument: str = "device") -> torch.device:
@@ -29,6 +32,8 @@ def find_device(given: Any, argument: str = "device") -> torch.device:
     cause = f"this machine has {', '.join(map(str, [CPU, *present]))}"
     if kind in ("cuda", "xpu") and not torch.accelerator.current_accelerator():
         cause = f"torch {torch.__version__} was built without {kind.upper()}"
+    if kind == "mps":
+        cause = "optimum-inc has no kernels for Apple's GPUs, so name the device 'cpu'"
     raise ValueError(f"{argument}={str(given)!r} is not available: {cause}.")
 
 
