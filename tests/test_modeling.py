@@ -67,9 +67,9 @@ def test_a_config_object_may_be_given(quantized, tmp_path):
         assert torch.equal(logits_of(INCModelForCausalLM.from_pretrained(tmp_path, config=config)), logits_of(model))
 
 
-def test_the_folder_of_another_tool_is_refused(tmp_path):
-    tiny_model("llama", quantization_config={"quant_method": "awq"}).config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"another tool.*'awq'"):
+def test_an_unknown_method_is_refused_before_its_weights_are_looked_for(tmp_path):
+    tiny_model("llama", quantization_config={"quant_method": "hqq"}).config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method='hqq'"):
         INCModelForCausalLM.from_pretrained(tmp_path)
 
 

@@ -22,12 +22,13 @@ from .checkpoint import narrowing
 from .checkpoint.card import read_notes
 from .checkpoint.companions import copy_companions
 from .checkpoint.hub import Upload
-from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
+from .checkpoint.manifest import FACTS_FILE, IMPORTED_KEY, OUR_KEY, Manifest, is_ours
 from .checkpoint.origin import find_origin
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
 from .checkpoint.writer import describe_model, write_folder
 from .configuration.aware_training import QuantizationAwareTrainingConfig
+from .configuration.imported import ImportedConfig
 from .configuration.inc_config import INCConfig
 from .configuration.neural_compressor import is_neural_compressors, translate
 from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
@@ -147,6 +148,8 @@ class INCHfQuantizer(HfQuantizer):
 
 def config_from_options(options: dict[str, Any]) -> Any:
     """The config whose `to_dict()` is `options`."""
+    if IMPORTED_KEY in options:
+        return ImportedConfig(**options)
     if options.get("approach") == INCQuantizationMode.AWARE_TRAINING.value:
         return QuantizationAwareTrainingConfig(**{key: options[key] for key in options.keys() - {"approach"}})
     return (PostTrainingQuantConfig if "approach" in options else INCWeightQuantizationConfig)(**options)

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .adapters.fit import check_fits
 from .adapters.folders import add_saved_adapter, find_base
-from .auto import SavedConfig, check_config, on_device, quantize_in_place
-from .checkpoint.manifest import is_ours
+from .auto import check_config, on_device, quantize_in_place
+from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
 from .checkpoint.old_pickle import holds_recipe
 from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
+from .configuration.imported import IMPORT_OPTIONS
 from .configuration.inc_config import INCConfig
 from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
@@ -24,6 +26,7 @@ from .conversion.errors import check_float_config
 from .conversion.journal import scratch_folder
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
+from .importing import find_foreign_weights, import_model
 from .kernels.backends import staging
 from .kernels.devices import CPU
 from .model_files import find_file
@@ -68,19 +71,24 @@ def load_model(
         check_float_config(config)
         if isinstance(quantization_config, INCWeightQuantizationConfig):
             _plan_memory(name, model_class, config, quantization_config, hub_options)
-    elif not (stored is None or is_ours(stored) or isinstance(stored, SavedConfig)):
-        method = dict(stored).get("quant_method")
-        raise ValueError(
-            f"{name} was quantized by another tool (quant_method {method!r}), and optimum-inc can't open it."
-        )
 
-    file = _find_weights(name, config, file_name, kwargs)
+    foreign = description_in(config)
+    file = None if foreign else _find_weights(name, config, file_name, kwargs)
+    if stored is None and not foreign:
+        foreign = description_beside(name, file, hub_options)
+    if foreign:
+        _check_float(name, quantization_config is not None)
+        with staging(placement is not None):
+            model = _load_foreign(name, foreign, model_class, config, file_name, **kwargs)
+        return place(model, placement)
+    if given := [option for option in IMPORT_OPTIONS if option in kwargs]:
+        raise ValueError(f"{given[0]} is for a model that another tool quantized: put it in the quantization_config.")
     if file and architecture:
         check_head(name, architecture, config, file)
     is_pickle = file is not None and file.path.suffix not in (".safetensors", ".json")
     is_old_int8 = file is not None and is_pickle and (config.dtype == torch.int8 or holds_recipe(file.path))
     if quantization_config is not None:
-        _check_not_old_int8(name, is_old_int8)
+        _check_float(name, is_old_int8)
     if file and file.path.name not in USUAL_NAMES and not is_pickle:
         kwargs["config"] = copy.deepcopy(config)
         kwargs["config"].transformers_weights = file_name
@@ -102,8 +110,8 @@ def load_model(
     return place(model, placement)
 
 
-def _check_not_old_int8(name: str, is_old_int8: bool) -> None:
-    if is_old_int8:
+def _check_float(name: str, is_quantized: bool) -> None:
+    if is_quantized:
         raise ValueError(f"{name} is already quantized: start from the float model.")
 
 
@@ -134,11 +142,32 @@ def _find_weights(name: str, config: Any, file_name: str | None, kwargs: dict[st
     )
 
 
-def _load_pickle(name: str, model_class: Any, config: Any, file: WeightFile, /, **kwargs: Any) -> Any:
-    hub_options, config = hub_options_of(kwargs), copy.deepcopy(config)
+def _apply_to_config(config: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A copy with the options that are its own, and the options that are left for the model."""
+    config = copy.deepcopy(config)
     options = {key: value for key, value in kwargs.items() if key not in (*HUB_OPTIONS, "config")}
     for key in [key for key in options if hasattr(config, key) and key not in ("dtype", "torch_dtype")]:
         setattr(config, key, options.pop(key))
+    return config, options
+
+
+def _load_foreign(
+    name: str, foreign: Description, model_class: Any, config: Any, file_name: str | None, /, **kwargs: Any
+) -> Any:
+    hub_options, (config, options) = hub_options_of(kwargs), _apply_to_config(config, kwargs)
+    file = find_foreign_weights(name, foreign, file_name, options, hub_options)
+    for key in CONFIG_KEYS:
+        for part in (config, config.get_text_config()):
+            vars(part).pop(key, None)
+    empty = _empty_model(model_class, config, trust_remote_code=hub_options.get("trust_remote_code", False))
+    check_head(name, type(empty), config, file)
+    own = {key: options.pop(key) for key in (*IMPORT_OPTIONS, "dtype", "torch_dtype") if key in options}
+    build = partial(_load_whole, name, type(empty), **pooler_options(type(empty), file) | options)
+    return import_model(name, foreign, file, empty, build, hub_options, **own)
+
+
+def _load_pickle(name: str, model_class: Any, config: Any, file: WeightFile, /, **kwargs: Any) -> Any:
+    hub_options, (config, options) = hub_options_of(kwargs), _apply_to_config(config, kwargs)
     if hasattr(model_class, "_model_mapping"):
         raise ValueError(f"{file.path.name} of {name} can't be loaded into a model that brings its own code.")
     return load_old(
@@ -186,10 +215,14 @@ def load_on_disk(name: str, model_class: Any, scratch: str, **kwargs: Any) -> An
 
 
 def count_parameters(model_class: Any, config: Any, **options: Any) -> int:
+    return _empty_model(model_class, config, **options).num_parameters()
+
+
+def _empty_model(model_class: Any, config: Any, **options: Any) -> Any:
     with torch.device("meta"):
         is_auto = hasattr(model_class, "from_config")
         config = copy.deepcopy(config)
-        return (model_class.from_config(config, **options) if is_auto else model_class(config)).num_parameters()
+        return model_class.from_config(config, **options) if is_auto else model_class(config)
 
 
 def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) -> bool:
@@ -208,7 +241,9 @@ def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
                 f"{name} is not a folder, and no model of that name could be loaded from the Hub: {cause}"
             ) from error
         if not os.path.exists(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
-            raise FileNotFoundError(f"{name} holds no model: it has no config.json.") from error
+            is_theirs = os.path.exists(os.path.join(name, PER_LAYER_FILE))
+            cure = " Neural Compressor saves none: copy in that of the float model." if is_theirs else ""
+            raise FileNotFoundError(f"{name} holds no model: it has no config.json.{cure}") from error
         raise ValueError(f"The config.json of {name} can't be read: {cause}") from error
 
 

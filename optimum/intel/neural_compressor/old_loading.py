@@ -2,17 +2,14 @@
 
 import copy
 import json
-import logging
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import GenerationConfig
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME
 
+from .assembly import Build, build_with_blanks, settle_ties
 from .auto import finish_quantized
 from .checkpoint.old_int8 import OldWeights, read_old_weights
 from .checkpoint.old_pickle import UnsupportedFile, read_state
@@ -22,7 +19,6 @@ from .configuration.post_training import PostTrainingQuantConfig
 from .conversion.int8.group import WORDS
 from .conversion.sites import NARROWEST_TABLE, Site, find_sites
 from .kernels.backends import pack
-from .model_files import find_file
 from .nn.layers import find_holder, install, parameters_with_names
 from .nn.tensor import MatrixTensor
 from .notices import say_once
@@ -32,8 +28,7 @@ from .weight import Rounding, is_finite
 METHOD = "Neural Compressor"
 
 
-def load_old(name: str, path: Path, config: Any, build: Callable[..., Any], hub_options: dict[str, Any]) -> Any:
-    """`build(config=, state_dict=, generation_config=)` makes the Transformers model, and refuses missing weights."""
+def load_old(name: str, path: Path, config: Any, build: Build, hub_options: dict[str, Any]) -> Any:
     try:
         old = read_old_weights(read_state(path))
     except UnsupportedFile as error:
@@ -49,17 +44,8 @@ def load_old(name: str, path: Path, config: Any, build: Callable[..., Any], hub_
         vars(config).pop(leftover, None)
     if old.approach:
         config.dtype = torch.float32
-    # They take no memory, and one that is never replaced can't pass for a weight.
-    blanks = {key: torch.tensor(torch.nan).expand(each.outputs, each.inputs) for key, each in quantized.items()}
-    generation_config = _generation_config(name, hub_options)
-    # Transformers would warn that a head differs from its embedding.
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(quiet := lambda record: "tied weights mapping" not in record.getMessage())
-    try:
-        model = build(config=config, state_dict=old.floats | blanks, generation_config=generation_config)
-    finally:
-        logger.removeFilter(quiet)
-    model.name_or_path = model.config.name_or_path = name
+    shapes = {key: (each.outputs, each.inputs) for key, each in quantized.items()}
+    model = build_with_blanks(name, config, old.floats, shapes, build, hub_options)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
     _install_all(model, old)
     for key, parameter in model.named_parameters():
@@ -95,7 +81,7 @@ def _install_all(model: Any, old: OldWeights) -> None:
             install(table.dequantize().to(model.dtype), holders)
         else:
             install(MatrixTensor([pack(table, is_table=True)], model.dtype), holders)
-    _settle_ties(model)
+    settle_ties(model)
 
 
 def _record(site: Site, is_static: bool) -> LayerRecord:
@@ -106,28 +92,6 @@ def _record(site: Site, is_static: bool) -> LayerRecord:
         return LayerRecord(site.name, str(matrix.scheme), METHOD)
     note = "the old folder has no scale for its inputs" if is_static and matrix.rounding == Rounding.TOKEN else None
     return LayerRecord(site.name, f"{matrix.scheme}, {WORDS[matrix.rounding]}", METHOD, note)
-
-
-def _settle_ties(model: Any) -> None:
-    """Tied weights were stored apart. Copies of a table become one again, but a head was rounded in its own way."""
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    tables: dict[str, list[str]] = {}
-    for name, source in ties.items():
-        if all(isinstance(find_holder(model, each)[0], nn.Embedding) for each in (name, source)):
-            tables.setdefault(source, [source]).append(name)
-    for names in tables.values():  # The source itself is never looked up.
-        install(model.get_parameter(names[1]).detach(), [find_holder(model, name) for name in names])
-    kept = {name: source for name, source in ties.items() if model.get_parameter(name) is model.get_parameter(source)}
-    if kept != ties:  # Or a later `tie_weights`, or loading what is saved, would replace the head.
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    model.all_tied_weights_keys = kept if kept == ties else {}
-
-
-def _generation_config(name: str, hub_options: dict[str, Any]) -> Any:
-    if path := find_file(name, GENERATION_CONFIG_NAME, **hub_options):
-        return GenerationConfig.from_pretrained(path.parent)
-    path = find_file(name, CONFIG_NAME, **hub_options)
-    return GenerationConfig.from_model_config(json.loads(path.read_bytes()) if path else {})
 
 
 def _command(name: str, path: Path) -> str:

@@ -7,6 +7,8 @@ from ..weight import WHOLE_ROW, Rounding, Scheme
 from .tensors import format_of
 
 FORMAT_VERSION = 2
+IMPORTED_VERSION = 3  # Only imported models need it, so earlier releases still open all others.
+IMPORTED_KEY = "imported_from"
 OUR_KEY = "optimum_inc"
 FACTS_FILE = "inc_config.json"
 STATIC_INPUTS = {"num_bits": 8, "type": "int", "symmetric": False, "strategy": "tensor", "dynamic": False}
@@ -22,6 +24,7 @@ class Kind:
     rounding: Rounding
     smoothed: bool = False  # It has multipliers for its inputs.
     window: tuple[int, ...] = ()  # Of a convolution.
+    ordered: bool = False  # Its columns are in another order than its inputs.
 
 
 @dataclass
@@ -34,7 +37,9 @@ class Manifest:
         for name, kind in self.weights.items():
             kinds.setdefault(kind, []).append(name)
         weights = [asdict(kind) | {"window": list(kind.window), "names": names} for kind, names in kinds.items()]
-        return {"format_version": FORMAT_VERSION, "options": self.options, "weights": weights}
+        is_imported = IMPORTED_KEY in self.options or any(kind.ordered for kind in kinds)
+        version = IMPORTED_VERSION if is_imported else FORMAT_VERSION
+        return {"format_version": version, "options": self.options, "weights": weights}
 
     @classmethod
     def from_dict(cls, values: Any) -> "Manifest":
@@ -49,6 +54,7 @@ class Manifest:
                     Rounding(entry["rounding"]),
                     bool(entry.get("smoothed")),
                     tuple(map(int, entry.get("window", ()))),
+                    bool(entry.get("ordered")),
                 )
                 weights |= dict.fromkeys(map(str, entry["names"]), kind)
             return cls(dict(values["options"]), weights)
@@ -60,9 +66,9 @@ def check_version(values: Any, file_name: str) -> None:
     version = values.get("format_version") if isinstance(values, dict) else None
     if type(version) is not int or version < 1:
         raise ValueError(f"{file_name} is damaged: it has no valid format_version.")
-    if version > FORMAT_VERSION:
+    if version > IMPORTED_VERSION:
         raise ValueError(
-            f"{file_name} is of format version {version}, and this release reads up to {FORMAT_VERSION}: "
+            f"{file_name} is of format version {version}, and this release reads up to {IMPORTED_VERSION}: "
             "upgrade optimum-inc."
         )
 

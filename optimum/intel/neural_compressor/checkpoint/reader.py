@@ -53,7 +53,7 @@ class Reader:
 
         self.hook = model.register_state_dict_post_hook(forget)
         ours = [r"\.weight_(packed|scale|zero_point|shape)$", r"\.\d+\.weight$"]
-        ours.append(r"\.input_(scale|zero_point|multipliers)$")
+        ours.append(r"\.input_(scale|zero_point|multipliers|order)$")
         # 8-bit codes go by the weight's own name. Each pattern is tried on each key, so they are kept few.
         eight_bit = (name for name, kind in self.manifest.weights.items() if kind.scheme.bits == 8)
         spellings = {spelling for name in eight_bit for spelling in (name, *self.names.get(name, ()))}
@@ -168,9 +168,11 @@ def read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: torc
 
         if kind.scheme.symmetric and f"{prefix}.weight_zero_point" in files:
             raise ValueError("it has zero points, but config.json makes it symmetric")
+        if not kind.ordered and f"{prefix}.input_order" in files:
+            raise ValueError("it has an order for its inputs, but config.json gives it none")
         if not kind.smoothed and f"{prefix}.input_multipliers" in files:
             raise ValueError("it has multipliers for its inputs, but config.json gives it none")
-        weight = from_tensors(read, kind.scheme, outputs, inputs, static, kind.smoothed)
+        weight = from_tensors(read, kind.scheme, outputs, inputs, static, kind.smoothed, kind.ordered)
         matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table, convolves=bool(kind.window)))
     return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked, kind.window)
 

@@ -32,6 +32,8 @@ def to_tensors(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         tensors["input_zero_point"] = torch.tensor([inputs.zero_point], dtype=torch.int8)
     if inputs.multipliers is not None:
         tensors["input_multipliers"] = inputs.multipliers.clone()  # Layers may share them, which safetensors refuses.
+    if weight.input_order is not None:
+        tensors["input_order"] = weight.input_order.clone()
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
@@ -42,6 +44,7 @@ def from_tensors(
     inputs: int,
     static: bool = False,
     smoothed: bool = False,
+    ordered: bool = False,
 ) -> QuantizedWeight:
     """`read` gives a fresh tensor, which may be changed. Anything that does not fit raises ValueError."""
     bits, groups = scheme.bits, scheme.groups(inputs)
@@ -71,7 +74,8 @@ def from_tensors(
         float(checked("input_scale", (1,), torch.float32)) if static else None,
         int(checked("input_zero_point", (1,), torch.int8)) if static else 0,
     )
-    weight = QuantizedWeight(scheme, inputs, words, read("weight_scale"), zero_points, input_scales)
+    order = read("input_order") if ordered else None
+    weight = QuantizedWeight(scheme, inputs, words, read("weight_scale"), zero_points, input_scales, order)
     if not weight.scales.isfinite().all():
         raise ValueError("its scales hold NaN or infinity")
     return weight

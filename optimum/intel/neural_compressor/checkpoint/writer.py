@@ -20,7 +20,7 @@ from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, Scheme
 from .card import write_card
 from .folder import replacing, write_facts, write_json
-from .manifest import Kind, Manifest, describe, key_prefix
+from .manifest import OUR_KEY, Kind, Manifest, describe, key_prefix
 from .report import Report
 from .tensors import to_tensors
 
@@ -50,6 +50,7 @@ def write_folder(
         summary = getattr(model, "inc_config", None)
         parts = {part: getattr(summary, part, {}) for part in ("quantization", "pruning", "distillation")}
         parts["quantization"] = parts["quantization"] | options
+        parts["format_version"] = config.quantization_config[OUR_KEY]["format_version"]
         write_facts(staged, **parts, report=report and report.to_dict(), card=card)
         write_card(staged, folder)
 
@@ -61,11 +62,21 @@ def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     for weight, names in _quantized_parameters(model):
         matrix = weight.matrices[0]
         smoothed, static = matrix.input_scales.multipliers is not None, matrix.rounding == Rounding.STATIC
-        kind = Kind(matrix.scheme, weight.transposed, matrix.is_table, matrix.rounding, smoothed, weight.window)
+        kind = Kind(
+            matrix.scheme,
+            weight.transposed,
+            matrix.is_table,
+            matrix.rounding,
+            smoothed,
+            weight.window,
+            matrix.is_ordered,
+        )
         manifest.weights[names[0]] = kind
         targets.setdefault((matrix.scheme, static), []).extend(name.removesuffix(".weight") for name in names)
         if weight.stacked:
             obstacle = "fused experts"
+        elif matrix.is_ordered:
+            obstacle = "act-order"
         elif weight.transposed:
             obstacle = "Conv1D layers"
         elif weight.window or smoothed:

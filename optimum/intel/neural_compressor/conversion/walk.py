@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..algorithms.gptq import GptqOptions, gptq
-from ..algorithms.hessian import Hessian
-from ..algorithms.rtn import round_to_nearest
 from ..checkpoint.report import LayerRecord
 from ..configuration.recipe import Method, Recipe
 from ..kernels.matrix import Matrix
 from ..notices import say_once
 from ..weight import QuantizedWeight, Scheme
 from .block import Block
+from .embeddings import round_embedding
 from .errors import naming
 from .folds import find_folds
 from .heap import trim_heap
@@ -154,14 +152,9 @@ class Walk:
     def _quantize_without_text(self, site: Site) -> tuple[list[QuantizedWeight], str, str | None]:
         recipe, scheme = self.recipe, self.schemes[site]
         with naming(site):
-            if site.outlying_inputs is not None:
-                # A few tokens are enough to show the outlying inputs, whose error the other weights then cancel.
-                hessian = Hessian(site.inputs, site.device)
-                hessian.add(site.outlying_inputs)
-                weight = gptq(site.floats()[0], hessian.matrix(), scheme, recipe.scale_dtype, GptqOptions(search=False))
-                return [weight], str(Method.GPTQ), "its inputs have extreme outliers"
-            if site.is_embedding and not self._is_narrow(site):  # Any more work would gain next to nothing.
-                return [round_to_nearest(site.floats()[0], scheme, recipe.scale_dtype)], str(Method.RTN), None
+            if site.outlying_inputs is not None or (site.is_embedding and not self._is_narrow(site)):
+                weight, name, note = round_embedding(site, scheme, recipe.scale_dtype)
+                return [weight], name, note
             method = recipe.method if recipe.method in WEIGHT_METHODS else Method.RTN
             return [WEIGHT_METHODS[method](values, scheme, recipe) for values in site.floats()], str(method), None
 

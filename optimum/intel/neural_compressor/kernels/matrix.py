@@ -94,6 +94,7 @@ class PackedMatrix(Matrix):
     def __init__(self, weight: QuantizedWeight, rounding: Rounding, is_table: bool) -> None:
         self.outputs, self.inputs, self.scheme = weight.outputs, weight.inputs, weight.scheme
         weight.check_rounding(Rounding(rounding))
+        self.is_ordered = weight.input_order is not None
         self.scale_dtype, self.input_scales = weight.scales.dtype, weight.input_scales
         self.rounding, self.is_table, self.device = rounding, is_table, weight.device
 

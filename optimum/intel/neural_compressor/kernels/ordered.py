@@ -17,6 +17,7 @@ class OrderedMatrix(PackedMatrix):
     def __init__(self, inner: PackedMatrix, order: torch.Tensor) -> None:
         vars(self).update({name: getattr(inner, name) for name in SHARED_FACTS})
         self.inner, self.order, self.nbytes = inner, order.contiguous(), inner.nbytes + order.nbytes
+        self.is_ordered = True
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if x.shape[-1:] != (self.inputs,):

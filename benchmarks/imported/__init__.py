@@ -1,0 +1,1 @@
+"""An imported GPTQ model beside one of our own."""

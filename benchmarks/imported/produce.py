@@ -1,0 +1,19 @@
+"""Quantizes with GPTQModel, in that tool's own environment. The job is one JSON object, in the file that is named."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+
+def produce(source: str, folder: str, windows: list[list[int]], options: dict[str, object]) -> None:
+    config = QuantizeConfig(device="cpu", offload_to_disk=False, act_group_aware=False, **options)
+    model = GPTQModel.load(source, config, dtype=torch.float32)
+    model.quantize([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in windows], backend=BACKEND.TORCH)
+    model.save(folder)
+
+
+if __name__ == "__main__":
+    produce(**json.loads(Path(sys.argv[1]).read_bytes()))

@@ -1,0 +1,1 @@
+"""The folders of other quantizers."""

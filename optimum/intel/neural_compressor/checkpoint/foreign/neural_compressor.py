@@ -1,0 +1,50 @@
+"""The weight-only folders of Neural Compressor 3 and optimum-intel 1.27: GPTQ's tensors, whatever the method."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...weight import BITS, QuantizedWeight
+from .gptq import PARTS, GptqTensors, Zeros
+from .layer import Format, Layout, StoredLayer, require, section
+
+UNUSED_SCALE = "scale_bf16_to_fp8"
+INTEGERS = {"int": None} | {f"int{bits}": bits for bits in BITS}
+STRAYS = {"input_scale": "AWQ or TEQ left scales on the inputs of its layers: quantize with folding=True"}
+
+
+def is_neural_compressors(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
+    """It calls its methods gptq and awq too."""
+    return "weight_dtype" in settings or any(key.endswith(UNUSED_SCALE) for key in keys)
+
+
+def neural_compressor_format(settings: Mapping[str, Any]) -> Format:
+    require(settings, "weight_dtype", None, "int4_clip", "int4_fullrange", *INTEGERS)
+    return _format([Layout.read(settings.get("bits"), settings.get("group_size"), BITS)])
+
+
+def per_layer_format(settings: Mapping[str, Any]) -> Format:
+    """From a qconfig.json, which has {method: options} for each layer."""
+    layouts = []
+    for methods in (section(settings, layer) for layer in settings):
+        for method in methods:
+            require({"method": method}, "method", "rtn", "gptq", "awq", "teq", "autoround")
+            options = section(methods, method)
+            if options.get("dtype") not in ("fp32", "fp16", "bf16"):
+                bits = INTEGERS[require(options, "dtype", *INTEGERS)] or options.get("bits")
+                layouts.append(Layout.read(bits, options.get("group_size"), BITS))
+    return _format(layouts)
+
+
+def _format(layouts: list[Layout]) -> Format:
+    read_tensors = GptqTensors(layouts, Zeros.WRAPPED, padded=True)
+
+    def read(layer: StoredLayer) -> QuantizedWeight:
+        tensors = dict(layer.tensors)
+        if "g_idx" in tensors and not layer.take("g_idx", (layer.inputs,), torch.int32).any():
+            del tensors["g_idx"]  # Without act-order, it is never filled in.
+        return read_tensors(replace(layer, tensors=tensors))
+
+    return Format("Neural Compressor", read, "qweight", (*PARTS, UNUSED_SCALE), STRAYS)

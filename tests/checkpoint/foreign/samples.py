@@ -1,0 +1,43 @@
+"""The folders that other tools wrote. folders/make.py says how."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from optimum.intel.neural_compressor import INCModelForCausalLM
+from tests.tiny import logits_of, relative_error
+
+FOLDERS = Path(__file__).with_name("folders")
+NAMES = sorted(path.parent.name for path in FOLDERS.glob("*/config.json"))
+EXACT = {"embedding_bits": 16, "compute_dtype": "fp32"}
+# The tools dequantize to float16, and the native cache is float16.
+EXACT_TOLERANCE = 2e-3
+
+
+def load(folder, **options):
+    return INCModelForCausalLM.from_pretrained(FOLDERS / folder, **options)
+
+
+def error_of(model, name):
+    expected = load_file(FOLDERS / name / "expected.safetensors")
+    return relative_error(logits_of(model, expected["input_ids"].to(model.device)).float().cpu(), expected["logits"])
+
+
+def copy_of(name, folder):
+    return shutil.copytree(FOLDERS / name, folder / name, ignore=shutil.ignore_patterns("expected.*"))
+
+
+@contextmanager
+def json_of(path):
+    yield (values := json.loads(path.read_bytes()))
+    path.write_text(json.dumps(values))
+
+
+@contextmanager
+def tensors_of(folder):
+    path = folder / "model.safetensors"
+    yield (tensors := {name: tensor.clone() for name, tensor in load_file(path).items()})
+    save_file(tensors, path, metadata={"format": "pt"})
