@@ -7,6 +7,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from string import Template
 from unittest import mock
 
@@ -107,6 +108,11 @@ def check_gguf(words):
     assert gguf.GGUFReader(words[words.index("-m") + 1]).tensors
 
 
+def check_quantized(words):
+    folder = words[2] if words[0] == "transformers" else re.search(r"pretrained=([^,\s]+)", " ".join(words))[1]
+    assert Path(folder, "inc_config.json").is_file(), f"{folder} is not a quantized folder."
+
+
 RULES = {
     # These run.
     "optimum-cli": run_optimum_cli,
@@ -118,4 +124,5 @@ RULES = {
     r"\S+\.sh": check_script,
     # These are other projects' programs, which the tests don't install. What they are given must be there.
     "llama-cli|llama-server": check_gguf,
+    "lm_eval|transformers (serve|chat)": check_quantized,
 }

@@ -73,7 +73,9 @@ def working_folder(stand_ins, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules", "ignore:.*pin_memory")
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run(page):
+def test_the_snippets_of_a_page_run(page, request):
+    if any("push_to_hub" in snippet.text for snippet in snippets(page)):
+        request.getfixturevalue("hub")
     run_page(page)
 
 
@@ -88,6 +90,7 @@ def test_the_snippets_of_a_page_run(page):
         ("sh", "make test GONE=1", "GONE"),
         ("sh", "make benchmark ARGS=--gone", "2"),
         ("sh", 'pip install ".[gone]"', "gone"),
+        ("sh", "transformers serve gone", "gone"),
         ("sh", "gone --help", "No rule"),
         ("yaml", "# gone.yaml\nbits: 4", "No command reads"),
         ("", "make test", "No rule"),
