@@ -30,6 +30,11 @@ def commands(environment, *parents):
     return set(run(environment.bin / "optimum-cli", *parents, "--help", cwd=environment.folder).split())
 
 
+def optimum_finds_intel(environment):
+    program = "from optimum.utils.import_utils import is_optimum_intel_available as found; print(found())"
+    return run(environment.bin / "python", "-c", program, cwd=environment.folder).strip() == "True"
+
+
 def assert_holds_just_what_its_records_list(environment):
     files = [file for found in environment.distributions().values() for file in found.files]
     for file in (file for file in files if file.hash):
@@ -37,7 +42,8 @@ def assert_holds_just_what_its_records_list(environment):
         assert base64.urlsafe_b64encode(digest).decode().rstrip("=") == file.hash.value, file
     listed = {path for file in files for path in (Path(file.locate()), *Path(file.locate()).parents)}
     strays = {path for path in environment.site.rglob("*") if path not in listed}
-    assert strays == {environment.site / "borrowed.pth"}
+    # pip leaves that folder, empty. Optimum does not take it for optimum-intel.
+    assert strays - {environment.site / "optimum/intel"} == {environment.site / "borrowed.pth"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
@@ -59,6 +65,7 @@ def test_the_job_runs_and_uninstalling_leaves_the_rest_whole(
     assert set(environment.distributions()) == {"optimum", *["optimum-intel"] * (intel != "absent")}
     assert_holds_just_what_its_records_list(environment)
     assert commands(environment) & {"export", "env", "inc"} == {"export", "env"}
+    assert optimum_finds_intel(environment) == (intel != "absent")
 
 
 def test_the_job_still_runs_after_optimum_intel_is_uninstalled(sources, dependencies, optimum_intel, tmp_path):
