@@ -13,7 +13,7 @@ DEVICE ?= xpu
 TRITON := triton>=3.4; sys_platform == 'linux' and platform_machine == 'x86_64'
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
-.PHONY: help install demo test test-gpu test-cross test-install test-ecosystem test-llama-cpp lint format benchmark clean
+.PHONY: help install demo test test-gpu test-cross test-install test-ipex test-ecosystem test-llama-cpp lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -38,6 +38,11 @@ test-gpu: ## Run the device tests and the GPU benchmark (DEVICE=xpu or cuda)
 	$(VENV)-$(DEVICE)/bin/pip install -q -e ".[dev]"
 	TRANSFORMERS_TEST_DEVICE_SPEC=ci/specs/$(DEVICE).py $(VENV)-$(DEVICE)/bin/python -m pytest -q tests/devices $(ARGS)
 	$(VENV)-$(DEVICE)/bin/python -m benchmarks.gpu --device $(DEVICE)
+
+test-ipex: ## Run the IPEX back end, and our own kernels, on torch 2.8 in a venv of its own
+	$(MAKE) VENV=$(VENV)-ipex TORCH_CPU=$(if $(TORCH_CPU),torch==2.8.0+cpu) $(VENV)-ipex/.made
+	$(VENV)-ipex/bin/pip install -q -e ".[ipex]" pytest $(PINS)
+	$(VENV)-ipex/bin/python -m pytest -q tests/ipex tests/kernels tests/nn tests/runtime/test_forward.py $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qemu, on Arm and on old x86 CPUs

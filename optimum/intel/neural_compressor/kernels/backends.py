@@ -15,6 +15,7 @@ from .devices import accelerators
 from .gpu.launch import is_interpreted
 from .gpu.matrix import AtenGpuMatrix, GpuMatrix, PortableGpuMatrix, TritonMatrix
 from .int8 import Int8Matrix
+from .ipex import IpexCpuMatrix, IpexXpuMatrix, is_built_for_xpu
 from .matrix import BACKEND_VARIABLE, BackendError, Matrix, PackedMatrix
 from .native import NativeMatrix, native_obstacle
 from .ordered import OrderedMatrix
@@ -23,8 +24,8 @@ from .sparse import SparseMatrix
 
 Backend = type[PackedMatrix]
 # The first that takes a weight holds it, unless one is forced by name. Those after one that takes all are only forced.
-CPU_BACKENDS: tuple[Backend, ...] = (NativeMatrix, AtenMatrix, PortableMatrix, TritonMatrix)
-GPU_BACKENDS: tuple[Backend, ...] = (GpuMatrix, TritonMatrix, AtenGpuMatrix, PortableGpuMatrix)
+CPU_BACKENDS: tuple[Backend, ...] = (NativeMatrix, AtenMatrix, PortableMatrix, TritonMatrix, IpexCpuMatrix)
+GPU_BACKENDS: tuple[Backend, ...] = (GpuMatrix, TritonMatrix, AtenGpuMatrix, PortableGpuMatrix, IpexXpuMatrix)
 
 _is_staging = ContextVar("is_staging", default=False)
 
@@ -89,8 +90,9 @@ def _usual(weight: QuantizedWeight, is_table: bool) -> Backend:
 
 def _forced(weight: QuantizedWeight, is_table: bool) -> Backend | None:
     name = forced_name()
-    # A model is on the CPU before it moves to the GPU that Triton was asked for.
-    if not name or (name == "triton" and weight.device.type == "cpu" and accelerators() and not is_interpreted()):
+    # A model is on the CPU before it moves to the GPU that the back end was asked for.
+    is_for_gpu = (name == "triton" and not is_interpreted()) or (name == "ipex" and is_built_for_xpu())
+    if not name or (is_for_gpu and weight.device.type == "cpu" and accelerators()):
         return None
     backend = next((backend for backend in _backends(weight.device) if backend.name == name), None)
     if not (reason := backend.obstacle(weight, is_table) if backend else f"it does not run on {weight.device.type}"):
