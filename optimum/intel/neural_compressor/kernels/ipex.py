@@ -165,8 +165,8 @@ class IpexCpuMatrix(IpexMatrix):
             say_once("without AVX512-FP16, IPEX makes a float copy of each weight at each call, which is very slow.")
         self.scales, self.zero_points = weight.scales, weight.zero_points
         # IPEX also keeps each scale in three float types, and each zero point in those and in int8.
-        extra = self.scales.nbytes + self.scales.numel() * (8 if self.scheme.symmetric else 18)
-        self.nbytes = weight.words.nbytes + extra
+        ours = sum(part.nbytes for part in (weight.words, self.scales, self.zero_points) if part is not None)
+        self.nbytes = ours + self.scales.numel() * (8 if self.scheme.symmetric else 17)
         # Its int8 products would overflow on asymmetric weights of 8 bits.
         overflows = self.scheme.bits == 8 and not self.scheme.symmetric
         qconfig = cpu_qconfig(ipex, "NONE" if overflows or self.rounding in (Rounding.NONE, Rounding.TWICE) else "INT8")
