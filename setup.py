@@ -1,6 +1,7 @@
 """Builds csrc/ into one shared library with a C interface. It needs no torch, OpenMP or Python headers."""
 
 import os
+import runpy
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from setuptools.command.build_py import build_py
 PACKAGE = "optimum.intel.neural_compressor"
 HOOK = "_optimum_inc_hook"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-w"]
+SOURCES = runpy.run_path(os.path.join(*PACKAGE.split("."), "kernels", "sources.py"))
+FLAGS.append(f"-DINC_SOURCES={SOURCES['checksum']()}")
 
 
 class BuildKernels(build_ext):

@@ -73,6 +73,10 @@ std::atomic<const Kernels*> active{&kScalar};
 
 const Kernels& active_kernels() { return *active.load(std::memory_order_relaxed); }
 
+#ifdef INC_SOURCES  // See kernels/sources.py.
+INC_EXPORT int inc_sources() { return INC_SOURCES; }
+#endif
+
 INC_EXPORT int inc_isa_count() { return std::size(kVariants); }
 INC_EXPORT const char* inc_isa_name(int index) { return kVariants[index].name; }
 INC_EXPORT int inc_isa_supported(int index) { return kVariants[index].supported(); }

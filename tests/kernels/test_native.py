@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from optimum.intel.neural_compressor.kernels import library, memory
+from optimum.intel.neural_compressor.kernels import library, memory, sources
 from optimum.intel.neural_compressor.kernels.aten import AtenMatrix
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.native import NativeMatrix, linear_op
@@ -221,3 +221,14 @@ def test_without_the_library_pytorchs_ops_run_and_say_so_once(monkeypatch, tmp_p
         assert relative_error(matrix.linear(x, bias), x @ weight.dequantize().T + bias) < 1e-5
     (notice,) = notices()
     assert "not compiled" in notice
+
+
+def test_a_library_of_other_sources_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(sources, "FOLDER", shutil.copytree(sources.FOLDER, tmp_path / "csrc"))
+    library._check_current(library.PATH)
+    with (sources.FOLDER / "runtime" / "decoder.h").open("a") as header:
+        header.write("struct Later {};")
+    with pytest.raises(RuntimeError, match=r"built from other sources.*make install"):
+        library.load.__wrapped__()
+    shutil.rmtree(sources.FOLDER)  # As in an installed package.
+    library._check_current(library.PATH)

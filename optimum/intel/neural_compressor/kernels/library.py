@@ -12,6 +12,7 @@ import torch
 
 from ..notices import say_once
 from ..weight import FLOAT_TYPES
+from . import sources
 from .openmp import torch_openmp
 
 PATH = Path(__file__).with_name("libinc.so")
@@ -95,12 +96,23 @@ class Library:
 @functools.cache
 def load() -> Library:
     """Raises OSError if the library was not built, or can't be opened."""
+    _check_current(PATH)
     library = Library(PATH)
     if not library.openmp:
         say_once("the kernels run on one thread, because this build of torch has no OpenMP runtime that they can use.")
     elif sys.platform != "win32":
         os.register_at_fork(after_in_child=_leave_threads_behind)
     return library
+
+
+def _check_current(path: Path) -> None:
+    """In a checkout, an earlier build would read today's structures wrongly, and crash."""
+    built_from = getattr(ctypes.CDLL(str(path)), "inc_sources", lambda: None)
+    if sources.checksum() not in (None, built_from()):
+        raise RuntimeError(
+            f"{path} was built from other sources than those in {sources.FOLDER}: "
+            "build it again, with `make install` or `pip install -e .`"
+        )
 
 
 def _leave_threads_behind() -> None:
