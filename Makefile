@@ -13,7 +13,7 @@ DEVICE ?= xpu
 TRITON := triton>=3.4; sys_platform == 'linux' and platform_machine == 'x86_64'
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
 
-.PHONY: help install demo test test-gpu test-cross test-install test-ipex test-ecosystem test-llama-cpp lint format benchmark clean
+.PHONY: help install demo test test-gpu test-cross test-install test-ipex test-ecosystem test-llama-cpp sanitize lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -50,6 +50,15 @@ test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qe
 	qemu-aarch64 -cpu cortex-a53 build/check-aarch64 scalar
 	qemu-x86_64 -cpu Nehalem build/check-x86_64 scalar
 	qemu-x86_64 -cpu Haswell,check=off build/check-x86_64 avx2
+
+# Needs GCC on Linux. Python frees little at its exit, so leaks are not sought. A report must outlive pytest's capture.
+sanitize: install build/sanitized.so ## Run the tests of the kernels and the native paths under ASan and UBSan
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m pytest -p tests.sanitize --capture=sys tests/kernels tests/runtime $(ARGS)
+
+build/sanitized.so: $(NATIVE) tests/sanitize.py tests/kernels/emulation.h | install
+	$(BIN)/python -m tests.sanitize
 
 test-ecosystem: install ## Install lm_eval and the needs of `transformers serve`, and run both on a quantized model
 	$(BIN)/pip install -q "lm_eval[hf]" "transformers[serving]"

@@ -7,8 +7,13 @@
 #else
 #define INC_EXPORT extern "C" __attribute__((visibility("default")))
 #endif
+#ifdef INC_SANITIZED  // With a check at each access, the unrolled kernels take many minutes to compile.
+#define INC_INLINE inline
+#define INC_UNROLL
+#else
 #define INC_INLINE inline __attribute__((always_inline))
 #define INC_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace inc {
 

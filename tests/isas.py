@@ -17,21 +17,26 @@ VECTOR_ISAS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx2
 ROOT = Path(__file__).parent.parent
 
 
-@functools.cache
-def emulated_library():
-    command = ["c++", "-std=c++17", "-O1", "-w", "-Wno-psabi", "-fPIC", "-fvisibility=hidden"]
+def build_library(path, *options, emulates):
+    command = ["c++", "-std=c++17", "-O1", "-w", "-Wno-psabi", "-fPIC", "-fvisibility=hidden", *options]
     emulation = ["-mavx2", "-mfma", "-mf16c", "-DINC_EMULATED", "-include", ROOT / "tests/kernels/emulation.h"]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
 
         def compile_one(source):
             target = Path(folder, f"{source.stem}.o")
             flags = emulation if "vnni" in source.stem else ["-DINC_EMULATED"] * (source.stem == "dispatch")
-            subprocess.run([*command, *flags, "-c", source, "-o", target], check=True)
+            subprocess.run([*command, *flags * emulates, "-c", source, "-o", target], check=True)
             return target
 
         objects = list(pool.map(compile_one, sorted(ROOT.glob("csrc/**/*.cpp"))))
-        subprocess.run([*command, "-shared", *objects, "-o", Path(folder, "emulated.so")], check=True)
-        return library.Library(Path(folder, "emulated.so"))
+        subprocess.run([*command, "-shared", *objects, "-o", path], check=True)
+
+
+@functools.cache
+def emulated_library():
+    with tempfile.TemporaryDirectory() as folder:
+        build_library(path := Path(folder, "emulated.so"), emulates=True)
+        return library.Library(path)
 
 
 @contextmanager

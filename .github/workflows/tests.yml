@@ -28,6 +28,7 @@ jobs:
           - { name: Oldest Transformers, python: "3.10", make: "test PINS=transformers==5.5.0" }
           - { name: Installing, python: "3.12", make: test-install }
           - { name: IPEX and the oldest torch, python: "3.11", make: test-ipex }
+          - { name: ASan and UBSan, python: "3.12", make: sanitize }
           - { name: Arm and old x86, python: "3.12", make: test-cross, apt: g++-aarch64-linux-gnu qemu-user }
     steps:
       - uses: actions/checkout@v4
