@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 
 import optimum.intel.neural_compressor as inc
 from optimum.intel.neural_compressor.weight import Rounding
+from tests.damage import count_refusals, cut_short, flip_a_bit
 from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -174,12 +176,37 @@ def per_row(shape, scale=0.1, axis=0):
         (lambda: {f"{DENSE}_input_zero_point_0": None}, "one scale and one zero point"),
         (lambda: {f"{DENSE}.input_scale": torch.ones(47)}, "48 finite multipliers"),
         (lambda: {"best_configure": {}}, "names no approach"),
+        (lambda: {"extra": torch.zeros(()).expand(2**20, 2**20)}, "more values than"),
     ],
 )
 def test_a_damaged_old_folder_is_refused(entries, message, changed):
     with pytest.raises(ValueError, match=message) as caught:
         inc.INCModelForMaskedLM.from_pretrained(changed("bert_static", entries()))
     assert "damaged" in str(caught.value)
+
+
+def test_an_old_file_that_is_cut_or_has_a_wrong_bit_is_refused_or_computes_the_same(changed):
+    def run(folder):
+        return old_and_new(Classifier.from_pretrained(folder), "bert_dynamic")[1]
+
+    damages = [("*.bin", cut_short), *[("*.bin", flip_a_bit)] * 3]
+    assert count_refusals(run, changed("bert_dynamic"), damages, 32) >= 20
+
+
+def test_an_old_file_that_was_compressed_is_refused(changed):
+    file = changed("bert_dynamic") / "pytorch_model.bin"
+    with zipfile.ZipFile(FOLDERS / "bert_dynamic" / file.name) as old, zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name), zipfile.ZIP_DEFLATED)
+    with pytest.raises(ValueError, match="was compressed"):
+        Classifier.from_pretrained(file.parent)
+
+
+def test_an_old_config_that_is_far_larger_than_its_file_is_refused_before_it_is_filled(changed):
+    path = changed("bert_dynamic") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"vocab_size": 2**40}))
+    with pytest.raises(ValueError, match=r"asks for [\d,]+ weights"):
+        Classifier.from_pretrained(path.parent)
 
 
 class Touches:

@@ -1,14 +1,12 @@
-import json
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, PostTrainingQuantConfig
 from optimum.intel.neural_compressor.auto import quantize_in_place
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
+from tests.damage import change_json, change_tensors
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 LAYER = "model.layers.1.mlp.up_proj"
@@ -17,18 +15,6 @@ LAYER = "model.layers.1.mlp.up_proj"
 @pytest.fixture(params=[INCModelForCausalLM, AutoModelForCausalLM])
 def load(request):
     return request.param.from_pretrained
-
-
-def change_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def change_json(path, change):
-    values = json.loads(path.read_text())
-    change(values)
-    path.write_text(json.dumps(values))
 
 
 @pytest.mark.parametrize("kept", [0, 4, 200, -1])

@@ -1,13 +1,17 @@
 import os
+import random
 import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors import SafetensorError
 
 from optimum.intel.neural_compressor import INCQuantizer, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.conversion import journal, methods
+from optimum.intel.neural_compressor.conversion.team import current_team
+from tests.damage import change_a_tensor, cut_short, flip_a_bit
 from tests.tiny import tiny_model, token_ids
 
 TEXT = {"dataset": token_ids(4, 16).tolist(), "seq_len": 16}
@@ -61,8 +65,8 @@ import os, pathlib, signal, sys
 from optimum.intel.neural_compressor.conversion import journal
 from tests.conversion.test_journal import quantize
 
-def die_while_writing(tensors, path):
-    save(tensors, path)
+def die_while_writing(tensors, path, metadata):
+    save(tensors, path, metadata)
     if any("layers.1" in name for name in tensors):
         os.truncate(path, 100)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -105,10 +109,10 @@ def test_other_settings_are_refused_and_the_finished_blocks_kept(change, words, 
 
 
 def test_a_full_disk_is_named_and_the_finished_blocks_kept(tmp_path, monkeypatch):
-    def save(tensors, path):
+    def save(tensors, path, metadata):
         if any("layers.1" in name for name in tensors):
             raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
-        real(tensors, path)
+        real(tensors, path, metadata)
 
     real = journal.save_file
     monkeypatch.setattr(journal, "save_file", save)
@@ -123,6 +127,20 @@ def test_a_damaged_piece_is_named(blocks, tmp_path):
     os.truncate(piece := next(tmp_path.glob("out.unfinished/*block*")), 5000)
     with pytest.raises(ValueError, match=f"{piece.name} is damaged"):
         quantize(tmp_path / "out")
+
+
+def test_a_piece_is_read_as_it_was_written_or_not_at_all(tmp_path):
+    kept = journal.Journal(tmp_path / "work", {}, current_team())
+    tensors = {"ids": token_ids(), "scale": torch.tensor(0.5).bfloat16(), "mask": torch.ones(2, 3).bool()}
+    kept.save("text", tensors)
+    (piece,) = kept.folder.glob("*.safetensors")
+    torch.testing.assert_close(kept.load("text"), tensors, rtol=0, atol=0)
+    whole = piece.read_bytes()
+    for seed in range(200):
+        piece.write_bytes(whole)
+        (cut_short, flip_a_bit, change_a_tensor)[seed % 3](piece, random.Random(seed))
+        with pytest.raises(ValueError, match=f"{piece.name} is damaged"):
+            kept.load("text")
 
 
 def test_a_folder_of_the_users_is_not_taken_for_work(tmp_path):

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from fnmatch import fnmatch
+from functools import partial
 
 import diffusers
 import pytest
@@ -21,6 +22,7 @@ from optimum.intel.neural_compressor import (
 )
 from optimum.intel.neural_compressor.checkpoint import component, writer
 from optimum.intel.neural_compressor.weight import Rounding
+from tests.damage import change_a_tensor, change_a_value, count_refusals, cut_short
 from tests.tiny import relative_error
 
 PROMPTS = ["a cat", "two dogs"]
@@ -260,12 +262,25 @@ def test_damaged_tensors_are_named(folder, change, message):
     [
         (lambda config: config.pop("quantization_config"), "lost its quantization_config"),
         (lambda config: config.update(_class_name="DDIMScheduler"), "not a model of diffusers"),
+        (lambda config: config.update(layers_per_block=10**9), "layers_per_block is 1000000000.*at most 1,024"),
+        (lambda config: config.update(norm_num_groups=0), "no model can be built"),
     ],
 )
 def test_a_damaged_config_is_named(folder, change, message):
     edit_json(folder / "unet" / "config.json", change)
     with pytest.raises(ValueError, match=message):
         INCStableDiffusionPipeline.from_pretrained(folder)
+
+
+def test_a_damaged_component_is_refused_or_computes_the_same(folder):
+    @torch.no_grad()
+    def run(vae):
+        reader = component.ComponentReader(vae, diffusion._quantized_config(vae))
+        return reader.load(diffusers.AutoencoderKL, torch.float32)(torch.ones(1, 3, 8, 8)).sample
+
+    weights = partial(change_a_value, within=("quantization_config", "optimum_inc", "weights"))
+    damages = [("*.*s*", cut_short), ("*.safetensors", change_a_tensor), ("config.json", weights)]
+    assert count_refusals(run, folder / "vae", damages, 12) >= 9
 
 
 def test_a_pickled_component_is_refused_with_the_way_to_make_it_anew(float_pipeline_folder, tmp_path):

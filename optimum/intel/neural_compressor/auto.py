@@ -18,7 +18,7 @@ from _optimum_inc_hook import after_import
 from .adapters.tensors import load_adapter
 from .adapters.vocabulary import resize_token_embeddings
 from .adapters.wrapping import wrap_peft
-from .checkpoint import narrowing
+from .checkpoint import limits, narrowing
 from .checkpoint.card import read_notes
 from .checkpoint.companions import copy_companions
 from .checkpoint.hub import Upload
@@ -301,6 +301,7 @@ def register() -> None:
     Our folders say "compressed-tensors", so that they also load without us, and our configs say "rtn" or "gptq",
     as programs expect. Everybody else's go the usual way.
     """
+    limits.register()
     narrowing.register()
     after_import("peft", wrap_peft)
     after_import("torch._dynamo.variables.builder", spare_packed_weights)

@@ -16,6 +16,7 @@ from .adapters.fit import check_fits
 from .adapters.folders import add_saved_adapter, find_base
 from .auto import check_config, on_device, quantize_in_place
 from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
+from .checkpoint.limits import check_settings, check_size
 from .checkpoint.old_pickle import holds_recipe
 from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
 from .configuration.imported import IMPORT_OPTIONS
@@ -33,7 +34,7 @@ from .model_files import find_file
 from .nn.placement import Placement, place
 from .notices import say_once
 from .old_loading import load_old
-from .tasks import architecture_for, check_head, pooler_options
+from .tasks import architecture_for, blaming_config, build_empty, check_head, pooler_options
 from .text.tokenizer import find_tokenizer
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
@@ -69,11 +70,15 @@ def load_model(
     if quantization_config is not None:
         quantization_config = on_device(quantization_config, placement.first_gpu if placement else CPU)
         check_float_config(config)
+        if architecture:
+            build_empty(architecture, config)
         if isinstance(quantization_config, INCWeightQuantizationConfig):
             _plan_memory(name, model_class, config, quantization_config, hub_options)
 
     foreign = description_in(config)
     file = None if foreign else _find_weights(name, config, file_name, kwargs)
+    if file:
+        file.check_index()
     if stored is None and not foreign:
         foreign = description_beside(name, file, hub_options)
     if foreign:
@@ -100,9 +105,10 @@ def load_model(
     elif quantization_config is not None:
         model = _load_and_quantize(name, model_class, quantization_config, **kwargs)
     elif stored is None:
-        model = _load_whole(name, model_class, **kwargs)
+        with blaming_config(architecture, config):
+            model = _load_whole(name, model_class, **kwargs)
     else:
-        with staging(placement is not None):
+        with staging(placement is not None), blaming_config(architecture, config):
             model = model_class.from_pretrained(name, **pooler_options(architecture, file) | kwargs)
     model.model_save_dir = file.path.parent if file and quantization_config is None else None
     if getattr(model, "inc_config", None) is None or is_old_int8:
@@ -170,9 +176,16 @@ def _load_pickle(name: str, model_class: Any, config: Any, file: WeightFile, /, 
     hub_options, (config, options) = hub_options_of(kwargs), _apply_to_config(config, kwargs)
     if hasattr(model_class, "_model_mapping"):
         raise ValueError(f"{file.path.name} of {name} can't be loaded into a model that brings its own code.")
-    return load_old(
-        name, file.path, config, lambda **given: _load_whole(name, model_class, **given | options), hub_options
-    )
+
+    def build(**given: Any) -> Any:
+        empty = build_empty(model_class, given["config"])
+        try:
+            check_size(empty, sum(tensor.numel() for tensor in given["state_dict"].values()), set())
+        except ValueError as error:
+            raise ValueError(f"{name} is damaged: {error}.") from None
+        return _load_whole(name, model_class, **given | options)
+
+    return load_old(name, file.path, config, build, hub_options)
 
 
 def _plan_memory(
@@ -233,6 +246,8 @@ def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) ->
 
 def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
     try:
+        options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
+        check_settings(transformers.PretrainedConfig.get_config_dict(name, **options)[0])
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options)
     except Exception as error:  # Each version of huggingface_hub has errors of its own.
         cause = " ".join(str(error).split())

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +31,28 @@ def architecture_for(model_class: Any, config: Any, trust_remote_code: bool | No
     return _get_model_class(config, model_class._model_mapping)
 
 
+def build_empty(architecture: Any, config: Any) -> Any:
+    """The model without its weights."""
+    takes_text_config = architecture.config_class is config.sub_configs.get("text_config")
+    try:
+        with torch.device("meta"):
+            return architecture(copy.deepcopy(config.get_text_config() if takes_text_config else config))
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError) as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ValueError(f"No model can be built from the config.json of {config.name_or_path} ({cause}).") from error
+
+
+@contextmanager
+def blaming_config(architecture: Any, config: Any) -> Iterator[None]:
+    """If loading fails, and so does building the model, says that. A load that works builds it only once."""
+    try:
+        yield
+    except Exception as error:
+        if architecture and not isinstance(error, ValueError | OSError | ImportError):
+            build_empty(architecture, config)
+        raise
+
+
 def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> None:
     """Transformers would make up the weights of a head that the model was never given."""
     names = config.architectures or ()
@@ -38,9 +62,7 @@ def check_head(name: str, architecture: Any, config: Any, file: WeightFile) -> N
         raise _other_task(name, config, f"its head is not that of {architecture.__name__}")
     if (stored := file.names()) is None:
         return
-    with torch.device("meta"):
-        takes_text_config = architecture.config_class is config.sub_configs.get("text_config")
-        model = architecture(copy.deepcopy(config.get_text_config() if takes_text_config else config))
+    model = build_empty(architecture, config)
     if model.base_model is model:
         return
     present = {part for key in {*stored, *map(renamer(model), stored)} for part in key.split(".")}

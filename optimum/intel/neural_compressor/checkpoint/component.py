@@ -15,6 +15,7 @@ from ..nn.layers import find_holder, install, memory_footprint
 from ..weight import is_finite
 from .card import write_card
 from .folder import replacing, write_facts, write_json
+from .limits import check_settings
 from .manifest import OUR_KEY, Manifest, key_prefix
 from .origin import find_origin
 from .reader import Reader, read_weight
@@ -83,8 +84,12 @@ class ComponentReader(Reader):
         super().__init__(Manifest.from_dict(config["quantization_config"][OUR_KEY]), [str(folder / WEIGHTS_FILE)])
 
     def load(self, module_class: Any, dtype: torch.dtype) -> Any:
-        with init_empty_weights(include_buffers=False):
-            module = module_class.from_config(self.config)
+        try:
+            check_settings(self.config)
+            with init_empty_weights(include_buffers=False):
+                module = module_class.from_config(self.config)
+        except Exception as error:  # Each module refuses sizes in its own way.
+            raise self._damaged(f"no model can be built from its {CONFIG_FILE} ({error})") from error
         empty = torch.nn.Module.to(module, dtype).state_dict()
         layers = {key_prefix(name, None) for name in self.manifest.weights}
         stored = {*self.manifest.weights, *(key for key in self.shapes if key.rpartition(".")[0] not in layers)}

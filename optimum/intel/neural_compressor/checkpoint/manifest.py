@@ -9,6 +9,7 @@ from .tensors import format_of
 FORMAT_VERSION = 2
 IMPORTED_VERSION = 3  # Only imported models need it, so earlier releases still open all others.
 IMPORTED_KEY = "imported_from"
+QUANT_METHOD = "compressed-tensors"
 OUR_KEY = "optimum_inc"
 FACTS_FILE = "inc_config.json"
 STATIC_INPUTS = {"num_bits": 8, "type": "int", "symmetric": False, "strategy": "tensor", "dynamic": False}
@@ -58,7 +59,7 @@ class Manifest:
                 )
                 weights |= dict.fromkeys(map(str, entry["names"]), kind)
             return cls(dict(values["options"]), weights)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"The quantization_config of config.json is damaged: {error!r}.") from error
 
 
@@ -103,7 +104,7 @@ def describe(
             groups[f"group_{index}"]["input_activations"] = dict(STATIC_INPUTS)
     formats = {format_of(scheme) for scheme, _ in targets}
     return {
-        "quant_method": "compressed-tensors",
+        "quant_method": QUANT_METHOD,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,

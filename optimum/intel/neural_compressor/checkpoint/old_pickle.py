@@ -3,12 +3,15 @@
 import pickle
 import warnings
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 RECIPE_KEY = "best_configure"
+BROKEN_ARCHIVE = (zipfile.BadZipFile, EOFError, RuntimeError, UnicodeDecodeError, zlib.error)
 
 
 class UnsupportedFile(ValueError):
@@ -21,7 +24,7 @@ def holds_recipe(path: Path) -> bool:
         with zipfile.ZipFile(path) as archive:
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             return _is_torchscript(archive) or any(RECIPE_KEY.encode() in archive.read(name) for name in pickles)
-    except zipfile.BadZipFile:
+    except BROKEN_ARCHIVE:
         return False
 
 
@@ -30,8 +33,9 @@ def read_state(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if _is_torchscript(archive):
                 raise UnsupportedFile(f"{path.name} is TorchScript, which is a program")
-    except zipfile.BadZipFile as error:
-        raise UnsupportedFile(f"{path.name} is cut short, or is no archive of torch.save") from error
+            _check_entries(archive, path)
+    except BROKEN_ARCHIVE as error:
+        raise UnsupportedFile(f"{path.name} is cut short or damaged, or is no archive of torch.save") from error
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Quantized tensors are deprecated, which is no news to their owner.
@@ -44,6 +48,10 @@ def read_state(path: Path) -> dict[str, Any]:
         raise UnsupportedFile(f"torch can't read {path.name} ({' '.join(str(error).split())[:200]})") from error
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
         raise UnsupportedFile(f"{path.name} is no state dict")
+    size = path.stat().st_size
+    for key, value in state.items():  # With a stride of zero, a tensor can have any size.
+        if any(isinstance(leaf, torch.Tensor) and leaf.numel() > size for leaf in tree_leaves(value)):
+            raise ValueError(f"{key} has more values than {path.name} has bytes")
     return state
 
 
@@ -68,6 +76,15 @@ def read_codes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.
     return (
         (codes, scales, zeros) if tensor.dtype == torch.quint8 else (codes.view(torch.uint8) ^ 128, scales, zeros + 128)
     )
+
+
+def _check_entries(archive: zipfile.ZipFile, path: Path) -> None:
+    """torch maps the tensors' bytes as they lie, without unpacking them or reading their checksums."""
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+        raise UnsupportedFile(f"{path.name} was compressed after torch.save wrote it")
+    has_checksums = any(entry.CRC for entry in archive.infolist())  # They can be switched off.
+    if has_checksums and (entry_name := archive.testzip()):
+        raise ValueError(f"{entry_name} in {path.name} does not match its checksum")
 
 
 def _is_torchscript(archive: zipfile.ZipFile) -> bool:

@@ -5,6 +5,8 @@ read one at a time, without mapping the file: no weight is ever float, or in mem
 """
 
 import json
+import math
+import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,11 +14,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..kernels.backends import pack
 from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, is_finite
+from .limits import check_size
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
@@ -28,16 +32,21 @@ class Reader:
         self.manifest, self.files = manifest, files
         self.folder = Path(files[0]).parent
         self.report = self._read_report()
+        self._read_json(GENERATION_CONFIG_NAME)  # Transformers would pass over a damaged one.
         with ExitStack() as stack:
             # Opened now, so that a damaged file is named before Transformers stumbles over it.
-            self.shapes = {key: file.get_slice(key).get_shape() for key, file in self._open(stack).items()}
+            parts = {key: file.get_slice(key) for key, file in self._open(stack).items()}
+            self.shapes = {key: part.get_shape() for key, part in parts.items()}
+            self.whole_numbers = {key for key, part in parts.items() if not part.get_dtype().startswith(("F", "BF"))}
 
     def hide_weights(self, model: Any) -> None:
         """Call while the model is still on the meta device."""
         self.names = self._match_names(model)
         hidden = {name for names in self.names.values() for name in names}
         self.on_meta = {stored_name: model.get_parameter(names[0]) for stored_name, names in self.names.items()}
+        self._check_inside(model.name_or_path)
         self._check_shapes(model, hidden)
+        self._check_all_used(model)
         for name in hidden:
             # One value, but not on the meta device: Transformers takes the first parameter's device for the model's.
             # It keeps its shape, which the code that initializes a model may read.
@@ -98,10 +107,35 @@ class Reader:
             names += [name for name, source in ties if source in names and name not in names and name not in matched]
         return matched
 
+    def _check_inside(self, source: str) -> None:
+        """Older versions of Transformers follow an index anywhere."""
+        for path in self.files if os.path.isdir(source) else ():
+            if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(source)):
+                raise ValueError(f"{source} is damaged: its index names {path}, which is outside its folder.")
+
     def _check_shapes(self, model: Any, hidden: set[str]) -> None:
-        for name, parameter in model.named_parameters():
-            if name not in hidden and self.shapes.get(name, shape := list(parameter.shape)) != shape:
-                raise self._damaged(f"{name} is {self.shapes[name]}, but config.json makes it {shape}")
+        for name, tensor in model.state_dict().items():
+            if name in hidden or name not in self.shapes:
+                continue
+            if self.shapes[name] != list(tensor.shape):
+                raise self._damaged(f"{name} is {self.shapes[name]}, but config.json makes it {list(tensor.shape)}")
+            if name in self.whole_numbers and tensor.is_floating_point():
+                raise self._damaged(f"{name} is quantized, but config.json does not say how")
+        try:
+            check_size(model, sum(map(math.prod, self.shapes.values())), hidden)
+        except ValueError as error:
+            raise self._damaged(str(error)) from None
+
+    def _check_all_used(self, model: Any) -> None:
+        """Transformers only warns of a tensor that the model has no place for, such as a bias."""
+        if not _is_saved_class(model):
+            return
+        known, rename = {*model.state_dict(), *self.manifest.weights}, renamer(model)
+        for key in sorted(self.shapes.keys() - known):
+            owner, _, suffix = key.rpartition(".")
+            is_expert = owner.rpartition(".")[0] in self.manifest.weights
+            if suffix in ("weight", "bias") and not (is_expert or _may_be_unused(model, key) or rename(key) in known):
+                raise self._damaged(f"it stores {key}, which the model of config.json does not have")
 
     def _check_complete(self, model: Any) -> None:
         """Transformers only warns of a missing tensor, and makes up its values."""
@@ -116,6 +150,15 @@ class Reader:
                 raise self._damaged(f"{name} is quantized, but config.json does not say how")
             if not is_finite(parameter.detach()):
                 raise self._damaged(f"{name} holds NaN or infinity")
+        for path, module in checked.named_modules():
+            # Of all buffers, only a batch norm's are learned, and stored by every version of Transformers.
+            for name in ("running_mean", "running_var"):
+                if (statistics := module._buffers.get(name)) is None:
+                    continue
+                if not getattr(statistics, "_is_hf_initialized", False):
+                    raise self._damaged(f"the tensor {path}.{name} is missing")
+                if not is_finite(statistics):
+                    raise self._damaged(f"{path}.{name} holds NaN or infinity")
 
     def _open(self, stack: ExitStack) -> dict[str, Any]:
         """The open file of each tensor."""
@@ -128,17 +171,22 @@ class Reader:
             files |= dict.fromkeys(file.keys(), file)
         return files
 
-    def _read_report(self) -> Report | None:
-        path = self.folder / FACTS_FILE
-        if not path.exists():  # From the Hub, Transformers fetches only the files that it knows.
+    def _read_json(self, name: str) -> dict[str, Any] | None:
+        if not (
+            path := self.folder / name
+        ).exists():  # From the Hub, Transformers fetches only the files that it knows.
             return None
         try:
-            facts = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise self._damaged(f"{FACTS_FILE} is not valid JSON") from error
+            return {**json.loads(path.read_bytes())}
+        except (ValueError, TypeError) as error:
+            raise self._damaged(f"{name} is not a valid JSON object") from error
+
+    def _read_report(self) -> Report | None:
+        if (facts := self._read_json(FACTS_FILE)) is None:
+            return None
         check_version(facts, FACTS_FILE)
         try:
-            return facts["report"] and Report.from_dict(facts["report"])
+            return None if facts["report"] is None else Report.from_dict(facts["report"])
         except (KeyError, TypeError) as error:
             raise self._damaged(f"the report in {FACTS_FILE} can't be read") from error
 
@@ -172,9 +220,15 @@ def read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: torc
             raise ValueError("it has an order for its inputs, but config.json gives it none")
         if not kind.smoothed and f"{prefix}.input_multipliers" in files:
             raise ValueError("it has multipliers for its inputs, but config.json gives it none")
+        if not static and f"{prefix}.input_scale" in files:
+            raise ValueError("it has a scale for its inputs, but config.json does not make them static")
         weight = from_tensors(read, kind.scheme, outputs, inputs, static, kind.smoothed, kind.ordered)
         matrices.append(pack(weight, rounding=kind.rounding, is_table=kind.is_table, convolves=bool(kind.window)))
     return MatrixTensor(matrices, empty.dtype, kind.transposed, stacked, kind.window)
+
+
+def _may_be_unused(model: Any, key: str) -> bool:
+    return is_optional(key) or any(re.search(each, key) for each in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def _is_saved_class(model: Any) -> bool:

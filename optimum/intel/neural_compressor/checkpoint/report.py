@@ -1,7 +1,7 @@
 """What was done to each layer, and why."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 
@@ -44,4 +44,11 @@ class Report:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
-        return replace(cls(**values), layers=[LayerRecord(**layer) for layer in values["layers"]])
+        """Raises KeyError or TypeError for what is no report."""
+        report = replace(cls(**values), layers=[LayerRecord(**layer) for layer in values["layers"]])
+        records: list[Any] = [report, *report.layers]
+        for record in records:
+            for each in fields(record):
+                if each.name != "layers" and not isinstance(getattr(record, each.name), each.type):  # type: ignore[arg-type]
+                    raise TypeError(f"{each.name} is {getattr(record, each.name)!r}")
+        return report

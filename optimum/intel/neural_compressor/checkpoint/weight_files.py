@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -38,6 +38,22 @@ class WeightFile:
         except (SafetensorError, ValueError, KeyError, TypeError):
             pass
         return None
+
+    def check_index(self) -> None:
+        """Transformers fails on a damaged index with errors of Python's own."""
+        if self.path.suffix != ".json":
+            return
+        try:
+            index = json.loads(self.path.read_bytes())
+            shards = {PureWindowsPath(name) for name in index["weight_map"].values()}  # It takes either slash.
+            is_index = shards and isinstance(index["metadata"], dict)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            is_index = False
+        if not is_index:
+            raise ValueError(f"{self.path} is damaged: it must be JSON, with metadata and a weight_map of file names.")
+        # By name, since a shard in the Hub's cache is a link.
+        if outside := [shard for shard in shards if shard.anchor or ".." in shard.parts]:
+            raise ValueError(f"{self.path} is damaged: {min(outside).as_posix()} is outside its folder.")
 
 
 def renamer(model: Any) -> Callable[[str], str]:

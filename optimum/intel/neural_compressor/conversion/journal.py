@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from ..checkpoint.folder import check_output
 from ..configuration.recipe import Method
@@ -40,10 +41,11 @@ class Journal:
         return bool(self.folder) and self.team.total(self._path(name).exists()) == self.team.size
 
     def load(self, name: str) -> Tensors:
-        try:
-            return load_file(self._path(name), backend="pread")
-        except SafetensorError as error:
-            raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.") from error
+        with contextlib.suppress(SafetensorError), safe_open(self._path(name), "pt", backend="pread") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if file.metadata() == _checksum(tensors):
+                return tensors
+        raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.")
 
     def save(self, name: str, tensors: Tensors) -> None:
         if not self.folder:
@@ -53,7 +55,7 @@ class Journal:
             if not (settings := self.folder / SETTINGS_FILE).exists():
                 self._write(settings, lambda path: path.write_text(json.dumps(self.settings, indent=2), "utf-8"))
             own = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-            self._write(self._path(name), lambda path: save_file(own, path))
+            self._write(self._path(name), lambda path: save_file(own, path, _checksum(own)))
         except (OSError, SafetensorError) as error:
             raise OSError(
                 f"{self.folder} can't be written ({getattr(error, 'strerror', None) or error}). "
@@ -94,6 +96,15 @@ class Journal:
                 f"{folder} holds an unfinished run that differs in: {', '.join(changed)}. "
                 "Run that one again to finish it, or delete the folder to start anew."
             )
+
+
+def _checksum(tensors: Tensors) -> dict[str, str]:
+    """A wrong byte would go into the saved model unseen."""
+    total = 0
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data, total)
+    return {"crc32": str(total)}
 
 
 @contextlib.contextmanager
