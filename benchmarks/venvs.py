@@ -41,6 +41,13 @@ def auto_round(work_dir: Path) -> Path:
     return _interpreter(work_dir / "venvs" / "auto-round", "auto_round", install)
 
 
+def gptqmodel(work_dir: Path) -> Path:
+    def install(python: Path) -> None:
+        run(python, "-m", "pip", "install", _install_torch(python), "gptqmodel")
+
+    return _interpreter(work_dir / "venvs" / "gptqmodel", "gptqmodel", install)
+
+
 def _install_torch(python: Path) -> str:
     """Install our own build and return its pin. Left to choose, pip takes gigabytes of CUDA libraries."""
     pin = f"torch=={version('torch')}"

@@ -1,6 +1,7 @@
 """Quantizes with GPTQModel, in that tool's own environment. The job is one JSON object, in the file that is named."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -16,4 +17,5 @@ def produce(source: str, folder: str, windows: list[list[int]], options: dict[st
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # On two cores its default is too few for it to start.
     produce(**json.loads(Path(sys.argv[1]).read_bytes()))

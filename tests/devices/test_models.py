@@ -17,6 +17,7 @@ from optimum.intel.neural_compressor.kernels.gpu import layout
 from optimum.intel.neural_compressor.kernels.gpu.matrix import PortableGpuMatrix, linear_op
 from optimum.intel.neural_compressor.nn.placement import Placement
 from optimum.intel.neural_compressor.weight import InputScales, Rounding, Scheme
+from tests.checkpoint.foreign import samples
 from tests.tiny import logits_of, relative_error, token_ids
 from tests.weights import random_weight
 
@@ -82,6 +83,13 @@ def test_auto_plans_with_packed_sizes_and_what_does_not_fit_runs_on_the_cpus_ker
     assert kinds_of_matrices(whole) == {"GpuMatrix"}
     split = loader.from_pretrained(saved[0], device_map="auto", max_memory={gpu.index: size * 3 // 4, "cpu": 10**9})
     assert kinds_of_matrices(split) == {"GpuMatrix", "NativeMatrix"} and error_on(gpu, split, saved[1]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gptq_v1_act_order", "compressed_experts"])
+def test_another_tools_folder_loads_there(name, gpu):
+    model = samples.load(name, device_map=gpu.type, compute_dtype="fp32")
+    assert {tensor.device for tensor in model.parameters()} == {gpu} and samples.error_of(model, name) < 0.02
+    assert kinds_of_matrices(model) <= {"GpuMatrix", "OrderedMatrix"}
 
 
 def test_a_device_map_by_module_is_followed_or_refused_by_name(gpu, saved):

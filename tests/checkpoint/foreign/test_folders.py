@@ -122,6 +122,15 @@ def test_the_same_tensors_in_other_files_give_the_same_model(name, rewrite, tmp_
     assert error_of(model, name) < EXACT_TOLERANCE and model.lm_head.weight is model.model.embed_tokens.weight
 
 
+def test_a_branch_on_the_hub_loads(hub, tmp_path):
+    as_shards(folder := copy_of("gptq_v1_act_order", tmp_path))
+    hub.files["them/gptq", "4bit"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert (
+        error_of(INCModelForCausalLM.from_pretrained("them/gptq", revision="4bit", **EXACT), "gptq_v1_act_order")
+        < EXACT_TOLERANCE
+    )
+
+
 def test_a_packed_head_is_no_longer_tied_to_its_float_embedding(tmp_path):
     with tensors_of(folder := copy_of("awq", tmp_path)) as tensors:
         for part in ("qweight", "qzeros", "scales"):

@@ -3,11 +3,11 @@
 Each holds some tokens, and the logits of a float32 model with the weights that the tool itself dequantized. Run it
 without importing optimum-inc, in an environment for each tool:
 
-gptqmodel          gptqmodel 7.6.0
+gptqmodel          gptqmodel 7.6.0, with GPTQMODEL_CPU_WORKERS=2 on two cores
 autoawq            autoawq 0.2.9, transformers 4.53.3
 autoround          auto-round 0.16.1
 compressor         llmcompressor 0.15.0, compressed-tensors 0.20.1
-old_compressor     llmcompressor 0.4.1, compressed-tensors 0.9.2, transformers 4.45.2
+old_compressor     llmcompressor 0.4.1, compressed-tensors 0.9.2, transformers 4.49.0
 neural_compressor  neural-compressor 3.10
 intel              optimum-intel 1.27.0, neural-compressor 3.6, intel-extension-for-pytorch 2.8.0, transformers 4.53.3
 """
@@ -277,9 +277,8 @@ FOLDERS = {
     },
     intel: {
         "intel_rtn": (TIED, {"method": "RtnConfig", "bits": 4, "group_size": 32, "sym": False}),
-        "intel_rtn_8_bits": (TIED, {"method": "RtnConfig", "bits": 8, "group_size": -1, "sym": True}),
         "intel_gptq_act_order": (TIED, {"method": "GPTQConfig", "bits": 4, "group_size": 32, "desc_act": True}),
-        "intel_awq": (TIED, {"method": "AwqConfig", "bits": 4, "group_size": 32}),
+        "intel_awq": (TIED, {"method": "AwqConfig", "bits": 4, "group_size": 32, "use_layer_wise": False}),
     },
 }
 

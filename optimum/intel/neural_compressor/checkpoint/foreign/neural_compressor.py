@@ -7,17 +7,19 @@ from typing import Any
 import torch
 
 from ...weight import BITS, QuantizedWeight
+from ..old_pickle import UnsupportedFile
 from .gptq import PARTS, GptqTensors, Zeros
 from .layer import Format, Layout, StoredLayer, require, section
 
-UNUSED_SCALE = "scale_bf16_to_fp8"
+FP8_SCALE = "scale_bf16_to_fp8"
 INTEGERS = {"int": None} | {f"int{bits}": bits for bits in BITS}
 STRAYS = {"input_scale": "AWQ or TEQ left scales on the inputs of its layers: quantize with folding=True"}
 
 
 def is_neural_compressors(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
     """It calls its methods gptq and awq too."""
-    return "weight_dtype" in settings or any(key.endswith(UNUSED_SCALE) for key in keys)
+    has_marks = "weight_dtype" in settings or any(key.endswith(FP8_SCALE) for key in keys)
+    return has_marks and str(settings.get("quant_method")).lower() in ("gptq", "awq")
 
 
 def neural_compressor_format(settings: Mapping[str, Any]) -> Format:
@@ -43,8 +45,10 @@ def _format(layouts: list[Layout]) -> Format:
 
     def read(layer: StoredLayer) -> QuantizedWeight:
         tensors = dict(layer.tensors)
+        if FP8_SCALE in tensors and tensors[FP8_SCALE].any():
+            raise UnsupportedFile(f"it was quantized by way of fp8, and has a {FP8_SCALE}")
         if "g_idx" in tensors and not layer.take("g_idx", (layer.inputs,), torch.int32).any():
             del tensors["g_idx"]  # Without act-order, it is never filled in.
         return read_tensors(replace(layer, tensors=tensors))
 
-    return Format("Neural Compressor", read, "qweight", (*PARTS, UNUSED_SCALE), STRAYS)
+    return Format("Neural Compressor", read, "qweight", (*PARTS, FP8_SCALE), STRAYS)
