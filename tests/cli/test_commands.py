@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, __version__
 from tests.checkpoint.foreign import samples
-from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize("has_template", [True, False])
@@ -49,14 +49,11 @@ def test_benchmark_prints_a_table(inc, int4_folder):
 
 
 def test_the_commands_take_another_tools_folder(inc, tmp_path):
-    folder = samples.copy_of("gptq_v1_act_order", tmp_path)
-    with samples.tensors_of(folder) as tensors, samples.json_of(folder / "config.json") as config:
-        config["vocab_size"] = VOCABULARY
-        tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][torch.arange(VOCABULARY) % 48]
-        del config["quantization_config"]
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained("float")
-    for each in (folder, "float"):
-        tiny_tokenizer().save_pretrained(each)
+    folder = samples.copy_with_tokenizer("gptq_v1_act_order", tmp_path)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, quantization_config=None)).save_pretrained(
+        "float"
+    )
+    tiny_tokenizer().save_pretrained("float")
     assert "Answer: 3 tokens" in inc("generate", "-m", folder, "--prompt", "Hi", "--max-new-tokens", 3).err
     assert "Decode" in inc("benchmark", "-m", folder).out
     assert "KL" in inc("evaluate", "-m", folder, "--reference", "float", "--num-samples", 1, "--seq-len", 8).out

@@ -6,6 +6,7 @@ import shutil
 from transformers import AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
+from tests.checkpoint.foreign.samples import copy_with_tokenizer
 from tests.manual.pages import ROOT
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tiny_diffusion import tiny_pipeline
@@ -38,6 +39,7 @@ def write_models(folder):
     for bits, name in {4: "smol-int4", 3: "smol-3bit"}.items():
         config = INCWeightQuantizationConfig(bits=bits)
         INCModelForCausalLM.from_pretrained(folder / SMOL, quantization_config=config).save_pretrained(folder / name)
+    copy_with_tokenizer("gptq_v1_act_order", folder).rename(folder / "smol-gptq")
     shutil.copytree(ROOT / "tests/checkpoint/old_folders/distilbert_trained", folder / "old-int8")
 
 

@@ -17,7 +17,7 @@ from .adapters.folders import add_saved_adapter, find_base
 from .auto import check_config, on_device, quantize_in_place
 from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
 from .checkpoint.limits import check_settings, check_size
-from .checkpoint.old_pickle import holds_recipe
+from .checkpoint.old_pickle import RECIPE_KEY, mentions
 from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
 from .configuration.imported import IMPORT_OPTIONS
 from .configuration.inc_config import INCConfig
@@ -91,7 +91,7 @@ def load_model(
     if file and architecture:
         check_head(name, architecture, config, file)
     is_pickle = file is not None and file.path.suffix not in (".safetensors", ".json")
-    is_old_int8 = file is not None and is_pickle and (config.dtype == torch.int8 or holds_recipe(file.path))
+    is_old_int8 = file is not None and is_pickle and (config.dtype == torch.int8 or mentions(file.path, RECIPE_KEY))
     if quantization_config is not None:
         _check_float(name, is_old_int8)
     if file and file.path.name not in USUAL_NAMES and not is_pickle:
@@ -161,11 +161,13 @@ def _load_foreign(
     name: str, foreign: Description, model_class: Any, config: Any, file_name: str | None, /, **kwargs: Any
 ) -> Any:
     hub_options, (config, options) = hub_options_of(kwargs), _apply_to_config(config, kwargs)
+    architecture = architecture_for(model_class, config, kwargs.get("trust_remote_code"))
     file = find_foreign_weights(name, foreign, file_name, options, hub_options)
     for key in CONFIG_KEYS:
         for part in (config, config.get_text_config()):
             vars(part).pop(key, None)
-    empty = _empty_model(model_class, config, trust_remote_code=hub_options.get("trust_remote_code", False))
+    with blaming_config(architecture, config):
+        empty = _empty_model(model_class, config, trust_remote_code=hub_options.get("trust_remote_code", False))
     check_head(name, type(empty), config, file)
     own = {key: options.pop(key) for key in (*IMPORT_OPTIONS, "dtype", "torch_dtype") if key in options}
     build = partial(_load_whole, name, type(empty), **pooler_options(type(empty), file) | options)

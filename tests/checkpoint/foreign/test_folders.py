@@ -1,17 +1,28 @@
 """Folders that the real tools wrote, against the logits of the weights as those tools read them."""
 
 import json
+import shutil
 import sys
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModel, INCModelForCausalLM, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
-from tests.checkpoint.foreign.samples import EXACT, EXACT_TOLERANCE, NAMES, copy_of, error_of, json_of, load, tensors_of
+from tests.checkpoint.foreign.samples import (
+    EXACT,
+    EXACT_TOLERANCE,
+    NAMES,
+    as_shards,
+    copy_of,
+    error_of,
+    json_of,
+    load,
+    tensors_of,
+)
 from tests.tiny import logits_of, relative_error, token_ids
 
 TOOLS = ("gptqmodel", "awq", "auto_round", "compressed_tensors", "neural_compressor")
@@ -67,15 +78,6 @@ def test_another_class_and_another_type_can_be_asked_for(tmp_path):
     body = INCModel.from_pretrained(folder, dtype=torch.bfloat16, use_safetensors=True, use_cache=False)
     assert body.dtype == torch.bfloat16 and not body.config.use_cache
     assert relative_error(body(IDS)[0].float(), load("awq").model(IDS)[0]) < 0.06
-
-
-def as_shards(folder):
-    tensors = load_file(folder / "model.safetensors")
-    shard_of = {key: f"part-{index % 2}.safetensors" for index, key in enumerate(tensors)}
-    for shard in set(shard_of.values()):
-        save_file({key: tensors[key] for key in tensors if shard_of[key] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
-    (folder / "model.safetensors").unlink()
 
 
 def as_pickle(folder):
@@ -157,6 +159,12 @@ def test_a_packed_head_is_no_longer_tied_to_its_float_embedding(tmp_path):
 def test_an_option_that_cannot_take_effect_is_refused(options, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         load("awq", **options)
+
+
+def test_a_float_model_with_a_config_saved_beside_it_stays_float(float_folder, tmp_path):
+    as_pickle(folder := shutil.copytree(float_folder, tmp_path / "float"))
+    INCWeightQuantizationConfig().save_pretrained(folder)
+    assert torch.equal(logits_of(load(folder)), logits_of(load(float_folder)))
 
 
 def test_the_options_of_importing_are_refused_for_a_float_model(float_folder):

@@ -1,11 +1,21 @@
 """What we don't read is refused by name, and damage is an error."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 
-from tests.checkpoint.foreign.samples import copy_of, json_of, load, tensors_of
+from tests.checkpoint.foreign.samples import (
+    EXACT,
+    as_shards,
+    copy_of,
+    json_of,
+    load,
+    tensors_of,
+)
+from tests.damage import change_a_tensor, change_a_value, count_refusals, cut_short
+from tests.tiny import logits_of, token_ids
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -82,3 +92,36 @@ def test_a_tensor_that_would_be_ignored_or_spoil_the_model_is_named(added, messa
         tensors |= added
     with pytest.raises(ValueError, match=message):
         load(folder)
+
+
+def test_a_missing_shard_and_one_outside_the_folder_are_errors(tmp_path):
+    as_shards(folder := copy_of("awq", tmp_path))
+    (folder / "part-1.safetensors").rename(tmp_path / "part-1.safetensors")
+    with pytest.raises(ValueError, match=r"part-1\.safetensors is missing"):
+        load(folder)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("part-1", "../part-1"))
+    with pytest.raises(ValueError, match="outside its folder"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["gptq_v2_mixed", "awq", "auto_round_gptq", "compressed_mixed", "intel_rtn"])
+def test_random_damage_is_an_error_that_names_the_folder_or_does_no_harm(name, tmp_path):
+    damages = [
+        ("config.json", partial(change_a_value, within=("quantization_config",))),
+        *[("model.safetensors", damage) for damage in (change_a_tensor, change_a_tensor, cut_short)],
+    ]
+
+    def run(folder):
+        return logits_of(load(folder), token_ids() % 48)
+
+    assert count_refusals(run, copy_of(name, tmp_path), damages, cases=16) >= 8
+
+
+def test_zero_points_that_tools_store_differently_are_told_of_if_the_tool_is_not_named(tmp_path, notices):
+    load("gptq_v1_act_order", **EXACT)
+    assert not notices()
+    with json_of((folder := copy_of("gptq_v1_act_order", tmp_path)) / "config.json") as config:
+        del config["quantization_config"]["meta"]
+    load(folder, **EXACT)
+    assert "zero points of 0" in notices()[0]

@@ -18,12 +18,12 @@ class UnsupportedFile(ValueError):
     """The file may be sound, but the model must be made anew."""
 
 
-def holds_recipe(path: Path) -> bool:
-    """Whether Neural Compressor wrote the file, told from its bytes."""
+def mentions(path: Path, key: str) -> bool:
+    """Whether the file may hold `key`, told from its bytes. TorchScript may hold anything."""
     try:
         with zipfile.ZipFile(path) as archive:
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-            return _is_torchscript(archive) or any(RECIPE_KEY.encode() in archive.read(name) for name in pickles)
+            return _is_torchscript(archive) or any(key.encode() in archive.read(name) for name in pickles)
     except BROKEN_ARCHIVE:
         return False
 

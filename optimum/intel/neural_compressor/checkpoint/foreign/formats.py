@@ -8,6 +8,7 @@ from typing import Any
 
 from ...model_files import find_file
 from ..manifest import is_ours
+from ..old_pickle import mentions
 from ..weight_files import USUAL_NAMES, WeightFile, find_weight_file
 from .auto_round import auto_round_format
 from .awq import awq_format
@@ -72,9 +73,8 @@ def description_in(config: Any) -> Description | None:
 
 
 def description_beside(name: str, file: WeightFile | None, hub_options: dict[str, Any]) -> Description | None:
-    file = file or find_weight_file(name, **hub_options)
-    if (keys := file and file.names()) and not any(key.endswith(".qweight") for key in keys):
-        return None
+    if (file := file or find_weight_file(name, **hub_options)) and not _has_codes(file):
+        return None  # A float model may have a config saved beside it.
     for file_name, method in SIDE_FILES.items():
         if path := find_file(name, file_name, **hub_options):
             try:
@@ -83,3 +83,8 @@ def description_beside(name: str, file: WeightFile | None, hub_options: dict[str
                 raise ValueError(f"{name} is damaged: its {file_name} is no JSON object.") from error
             return Description({"quant_method": method} | settings) if method else Description(settings, True)
     return None
+
+
+def _has_codes(file: WeightFile) -> bool:
+    keys = file.names()
+    return mentions(file.path, ".qweight") if keys is None else any(key.endswith(".qweight") for key in keys)

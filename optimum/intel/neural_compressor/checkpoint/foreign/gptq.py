@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...notices import say_once
 from ...weight import FLOAT_TYPES, QuantizedWeight, unpack_bits
 from .codes import as_stream, assemble, words_for
 from .layer import Format, Layout, StoredLayer, choose_layout, require, section, sections
@@ -26,6 +27,7 @@ class Zeros(Enum):
     EXACT = auto()
     WRAPPED = auto()  # It becomes the highest code.
     BORROWED = auto()  # One subtraction for a whole word: it also takes one from its neighbour.
+    UNKNOWN = auto()  # Read as WRAPPED.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class GptqTensors:
             values = unpack_bits((words.long() + ones).int(), bits, outputs)
         else:
             values = unpack_bits(words, bits, outputs) + int(self.zeros != Zeros.EXACT) & 2**bits - 1
+        if self.zeros == Zeros.UNKNOWN and not values.all():
+            say_once(
+                "this GPTQ model has zero points of 0, which each tool stores in its own way, and does not name its "
+                "tool. Those beside them may be off by one: compare it with the float model (optimum-cli inc evaluate)."
+            )
         if self.is_symmetric and any(bool((values == 2 ** (bits - 1) + step).all()) for step in (-1, 1)):
             raise ValueError("its zero points are all off by one, so its config names the wrong version of GPTQ")
         return values
@@ -69,7 +76,7 @@ def gptq_format(settings: Mapping[str, Any]) -> Format:
         name, zeros = "GPTQ v2", Zeros.EXACT
     else:
         is_gptqmodel = "gptqmodel" in str(section(settings, "meta").get("quantizer")).lower()
-        name, zeros = "GPTQ", Zeros.BORROWED if is_gptqmodel else Zeros.WRAPPED
+        name, zeros = "GPTQ", Zeros.BORROWED if is_gptqmodel else Zeros.UNKNOWN
     return with_gptq_tensors(name, settings, zeros)
 
 

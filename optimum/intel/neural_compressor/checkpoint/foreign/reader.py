@@ -15,6 +15,7 @@ from ...kernels.backends import pack
 from ...nn.layers import find_holder, parameters_with_names
 from ...nn.tensor import MatrixTensor
 from ...weight import FLOAT_TYPES, QuantizedWeight, Rounding, is_finite
+from ..limits import check_size
 from ..old_pickle import UnsupportedFile
 from ..weight_files import is_optional
 from .experts import join_experts
@@ -47,7 +48,9 @@ class ForeignReader:
         loose = {key: self.places.find(key) for key in self.store if self._is_loose(key)}
         self._check_complete([*(Place(name) for name in sources), *filter(None, loose.values())])
         packed = {name: self._read_weight(name, layers) for name, layers in sources.items()}
-        return Contents(packed, dict(self._read_floats(loose, packed)))
+        floats = dict(self._read_floats(loose, packed))
+        check_size(self.model, sum(tensor.numel() for tensor in floats.values()), set(packed))
+        return Contents(packed, floats)
 
     def _check_names(self) -> None:
         known = {self.format.marker, *self.format.parts, "bias"}

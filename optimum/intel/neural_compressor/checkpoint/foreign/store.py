@@ -19,6 +19,7 @@ Store = dict[str, Callable[[], torch.Tensor]]
 def find_shards(name: str, file: WeightFile, hub_options: dict[str, Any]) -> list[Path]:
     if file.path.suffix != ".json":
         return [file.path]
+    file.check_index()
     options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
     return list(map(Path, get_checkpoint_shard_files(name, str(file.path), **options)[0]))
 
