@@ -15,7 +15,7 @@ from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer
 
 
 def optimum_cli(*arguments):
-    [command] = metadata.entry_points(group="console_scripts", name="optimum-cli")
+    [command] = metadata.distribution("optimum").entry_points.select(name="optimum-cli")
     with patch.object(sys, "argv", ["optimum-cli", *map(str, arguments)]), redirect_stdout(io.StringIO()) as output:
         command.load()()
     return output.getvalue()
@@ -38,7 +38,7 @@ def check_openvino(folder, expected):
 
     options = ["--task=text-generation-with-past", "--weight-format=fp32", "--disable-convert-tokenizer"]
     optimum_cli("export", "openvino", "-m", folder / "float", *options, folder / "openvino")
-    assert relative_error(logits_of(OVModelForCausalLM.from_pretrained(folder / "openvino")), expected) < 0.05
+    assert relative_error(logits_of(OVModelForCausalLM.from_pretrained(str(folder / "openvino"))), expected) < 0.05
 
 
 def main():

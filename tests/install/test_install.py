@@ -73,6 +73,8 @@ def test_the_job_still_runs_after_optimum_intel_is_uninstalled(sources, dependen
     environment.pip("install", sources["wheel"])
     environment.pip("install", "--no-deps", optimum_intel)
     environment.pip("uninstall", "--yes", "optimum-intel")
+    # It takes the script `optimum-cli` along, which it shares with Optimum.
+    environment.pip("install", "--force-reinstall", "--no-deps", "optimum")
     assert "inc" in commands(environment)
     run_job(environment, tmp_path)
 
