@@ -22,7 +22,7 @@ from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.nn.layers import install
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 
-LENGTH, BATCH, SCORED_WINDOWS = 128, 2, 64
+LENGTH, BATCH, SCORED_WINDOWS = 128, 2, 24
 MERGE_BITS = (8, 6, 4)
 
 

@@ -29,7 +29,7 @@ def test_an_adapter_of_the_float_model_fits_only_where_nothing_is_rescaled(float
 def test_a_rescaled_model_warns_of_adapters_that_name_another_base(loader, float_folder, tmp_path, notices):
     (model := loader.from_pretrained(float_folder, quantization_config=gptq())).save_pretrained(tmp_path / "base")
     adapted(load(tmp_path / "base")).save_pretrained(tmp_path / "own")
-    PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "own")
+    PeftModel.from_pretrained(load(tmp_path / "own" / ".." / "base"), tmp_path / "own")
     assert not of_rescaling(notices)
     adapted(model).save_pretrained(tmp_path / "other")
     PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "other")

@@ -1,4 +1,5 @@
 import json
+from argparse import Namespace
 
 import pytest
 import transformers
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
+from optimum.intel.neural_compressor.cli import generate
 from tests.adapters.lora import adapted, lora, nudged, packed_bits
 from tests.tiny import logits_of, relative_error
 
@@ -89,6 +91,12 @@ def test_an_adapter_with_wrong_or_no_weights_is_refused(base, tmp_path):
     path.unlink()
     with pytest.raises(FileNotFoundError, match="without weights"):
         load(tmp_path)
+
+
+def test_a_command_that_is_given_an_adapter_says_to_merge_it(base, tmp_path):
+    adapted(base).save_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError, match="is an adapter: merge it"):
+        generate.run(Namespace(model=str(tmp_path), prompt="Why?", max_new_tokens=1, device="cpu"))
 
 
 def test_a_learnt_prompt_is_sent_to_peft(base, tmp_path):

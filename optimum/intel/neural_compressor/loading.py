@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .adapters.fit import check_fits
-from .adapters.folders import add_saved_adapter, find_base
+from .adapters.folders import ADAPTER_CONFIG, add_saved_adapter, find_base
 from .auto import check_config, on_device, quantize_in_place
 from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
 from .checkpoint.limits import check_settings, check_size
@@ -38,6 +38,11 @@ from .tasks import architecture_for, blaming_config, build_empty, check_head, po
 from .text.tokenizer import find_tokenizer
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
+# What to do with a folder that has one of these files in the place of config.json.
+WITHOUT_CONFIG = {
+    PER_LAYER_FILE: " Neural Compressor saves none: copy in that of the float model.",
+    ADAPTER_CONFIG: " It is an adapter: merge it into its base with peft's merge_and_unload, and save that.",
+}
 
 
 def load_model(
@@ -258,8 +263,7 @@ def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
                 f"{name} is not a folder, and no model of that name could be loaded from the Hub: {cause}"
             ) from error
         if not os.path.exists(os.path.join(name, hub_options.get("subfolder", ""), "config.json")):
-            is_theirs = os.path.exists(os.path.join(name, PER_LAYER_FILE))
-            cure = " Neural Compressor saves none: copy in that of the float model." if is_theirs else ""
+            cure = "".join(cure for file, cure in WITHOUT_CONFIG.items() if os.path.exists(os.path.join(name, file)))
             raise FileNotFoundError(f"{name} holds no model: it has no config.json.{cure}") from error
         raise ValueError(f"The config.json of {name} can't be read: {cause}") from error
 

@@ -1,5 +1,6 @@
 """Whether an adapter fits its base. Some methods move scales between layers, which changes what an adapter is given."""
 
+import os
 from typing import Any
 
 from ..configuration.weight_only import INCWeightQuantizationConfig
@@ -24,12 +25,12 @@ def warn_of_other_base(model: Any, base: str | None) -> None:
         return
     if not model.hf_quantizer.was_loaded:
         say_once(
-            f"{method} has rescaled the layers, so this model and the float one can't use each other's adapters. "
-            "An adapter names the float one as its base, unless you save this model and load it before training."
+            f"{method} has rescaled the layers, so an adapter of this model fits the float one only in part, and the "
+            "reverse. A new one names the float one as its base, unless you save this model and load it first."
         )
-    elif base and base != model.name_or_path:
+    elif base and os.path.realpath(base) != os.path.realpath(model.name_or_path):
         say_once(
-            f"the adapter was made for {base}. Unless that is this same quantized model, it does not fit, because "
+            f"the adapter was made for {base}. Unless that is this same quantized model, it fits only in part: "
             f"{method} has rescaled the layers. Adapters of the float model need {UNSCALED}."
         )
 
