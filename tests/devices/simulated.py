@@ -3,10 +3,10 @@
 Like a GPU, it refuses to mix its tensors with the CPU's, and to give them to numpy or to our CPU kernels.
 """
 
+import functools
 import os
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from tests.devices.stand_ins import STAND_INS
@@ -81,20 +81,31 @@ def point_at(tensor, host):
 
 
 def is_ours(value):
-    return isinstance(value, torch.Tensor | torch.device) and getattr(value, "device", value).type == DEVICE_NAME
+    if isinstance(value, torch.Tensor):
+        return not value.is_cpu and not value.is_meta
+    return isinstance(value, torch.device) and value.type == DEVICE_NAME
+
+
+def tree_map(change, value):
+    """torch's own would be half of the tests' time."""
+    if isinstance(value, dict):
+        return {key: tree_map(change, each) for key, each in value.items()}
+    return type(value)([tree_map(change, each) for each in value]) if isinstance(value, list | tuple) else change(value)
+
+
+@functools.cache
+def tensor_places(op):
+    return [place for place, argument in enumerate(op._schema.arguments) if argument.type == torch.TensorType.get()]
 
 
 def call(op, args, kwargs):
     """A number in a tensor's place arrives unwrapped, and then needs another overload."""
-    types = [argument.type for argument in op._schema.arguments]
-    unwrapped = any(
-        isinstance(a, int | float) and t == torch.TensorType.get() for a, t in zip(args, types, strict=False)
-    )
+    unwrapped = any(isinstance(args[place], int | float) for place in tensor_places(op) if place < len(args))
     return (op.overloadpacket if unwrapped else op)(*args, **kwargs)
 
 
 def run(op, *args, **kwargs):
-    values, _ = tree_flatten((args, kwargs))
+    tree_map((values := []).append, (args, kwargs))
     checked = [args[0], *args[2:3]] if op.overloadpacket in TAKE_CPU_INDICES else values
     strays = [value for value in checked if isinstance(value, torch.Tensor) and value.dim() and not is_ours(value)]
     if op not in MAY_MIX and (strays or any(isinstance(value, torch.Generator) for value in values)):

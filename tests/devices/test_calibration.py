@@ -66,7 +66,9 @@ def test_only_one_block_is_there_at_a_time_and_its_statistics_are_gathered_there
 
 
 def test_layer_by_layer_and_resumed_it_loads_onto_the_device(gpu, float_folder, tmp_path):
-    config = INCWeightQuantizationConfig(quant_method="awq", use_layer_wise=True, work_dir=tmp_path / "work", **TEXT)
+    config = INCWeightQuantizationConfig(
+        quant_method="gptq", use_mse_search=False, use_layer_wise=True, work_dir=tmp_path / "work", **TEXT
+    )
     first, resumed = (
         INCModelForCausalLM.from_pretrained(float_folder, quantization_config=config, device_map=gpu) for _ in range(2)
     )

@@ -13,6 +13,7 @@ from tests.cli.conftest import inc  # noqa: F401
 def test_a_model_writes_its_own_text_there_and_then_answers_and_is_timed_there(gpu, inc, float_folder, monkeypatch):  # noqa: F811
     gathered, used, add, linear = set(), set(), Hessian.add_as_given, GpuMatrix.linear
     monkeypatch.setattr(Hessian, "add_as_given", lambda self, x: (gathered.add(x.device), add(self, x)))
+    monkeypatch.setattr("optimum.intel.neural_compressor.cli.quantize.CHECK_LENGTH", 4)
     text = "--num-samples", 2, "--seq-len", 8
     result = inc("quantize", "-m", float_folder, "-o", "out", "--bits", 4, *text, "--device", gpu)
     assert not result.code and gathered == {gpu}
@@ -22,6 +23,7 @@ def test_a_model_writes_its_own_text_there_and_then_answers_and_is_timed_there(g
     assert not result.code and "Prompt:" in result.err and used == {gpu}
 
     monkeypatch.setattr("optimum.intel.neural_compressor.cli.benchmark.NEW_TOKENS", 2)
+    monkeypatch.setattr("optimum.intel.neural_compressor.cli.benchmark.ROUNDS", 1)
     figures = json.loads(inc("benchmark", "-m", "out", "--device", gpu, "--json").out)
     assert figures["kernel"].startswith(str(gpu)) and figures["model"]["decode_tokens_per_second"] > 0
 
