@@ -17,11 +17,10 @@ load = INCModelForCausalLM.from_pretrained
 
 
 def everything(way):
-    """The `load_adapter` of Transformers 5.5 loses `modules_to_save`, on any model."""
-    whole = (
-        None if way in ("load_adapter", "AutoModel") and transformers.__version__.startswith("5.5.") else ["down_proj"]
-    )
-    return {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "modules_to_save": whole}
+    """The `load_adapter` of Transformers 5.5 loses `modules_to_save` and the head's adapter, on any model."""
+    if way in ("load_adapter", "AutoModel") and transformers.__version__.startswith("5.5."):
+        return {"target_modules": ["q_proj", "embed_tokens"]}
+    return {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "modules_to_save": ["down_proj"]}
 
 
 def by_load_adapter(base_folder, folder):
@@ -49,7 +48,7 @@ def test_a_saved_adapter_loads_on_the_packed_base(way, base, base_folder, tmp_pa
 
 @pytest.mark.parametrize("way", ["PeftModel", "load_adapter", "quantizing"])
 def test_an_adapter_of_the_float_model_loads_with_the_embedding_that_it_brings(way, float_folder, tmp_path):
-    model = adapted(load(float_folder), **everything(way))
+    model = adapted(load(float_folder), **(options := everything(way)))
     model.save_pretrained(tmp_path / "adapter")
     config = INCWeightQuantizationConfig(bits=8)
     if way == "quantizing":
@@ -58,7 +57,7 @@ def test_an_adapter_of_the_float_model_loads_with_the_embedding_that_it_brings(w
         load(float_folder, quantization_config=config).save_pretrained(tmp_path / "base")
         loaded = WAYS[way](tmp_path / "base", tmp_path / "adapter")
     assert relative_error(logits_of(loaded), logits_of(model)) < 0.05
-    assert sum("base_layer" in name for name in packed_bits(loaded)) == 4
+    assert sum("base_layer" in name for name in packed_bits(loaded)) == 1 + len(options["target_modules"])
 
 
 def test_a_model_that_holds_adapters_is_not_saved_as_a_plain_one(base, tmp_path):

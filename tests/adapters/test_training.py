@@ -47,9 +47,10 @@ def test_a_trainer_learns_with_checkpointing_and_the_merge_is_native(trainer_cla
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-    assert (after := trainer.evaluate()["eval_loss"]) < before - 0.5
+    assert trainer.evaluate()["eval_loss"] < before - 0.5
     trainer.save_model()
     assert relative_error(logits_of(INCModelForCausalLM.from_pretrained(tmp_path)), logits_of(model)) < 1e-5
+    after = model(**batch_of(texts(4))).loss.item()
     merged, said = model.train().merge_and_unload(), len(notices())
     with torch.no_grad():
         assert float(merged(**batch_of(texts(4))).loss) == pytest.approx(after, rel=0.02)
