@@ -103,6 +103,7 @@ void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, int t
   space.inner.reserve(layer.mlps->down.weight, decoder.rounded, count);
   if (const int64_t inner_width = layer.mlps->down.weight.padded_inputs(); reorders_inner(layer)) {
     space.expanded.reserve(count * inner_width);
+    space.outer.reserve(layer.mlps->down.weight, decoder.rounded, stage_room(rows, threads));
     space.row_room = std::max(space.row_room, inner_width);
   }
   if (!layer.router.data) return;
@@ -121,7 +122,7 @@ void run_mlp(const Pass& pass, const Layer& layer) {
   const Share* const shares = mixture ? space.shares.data() : &everything;
   const int64_t share_count = mixture ? space.share_count : 1;
 
-  const Activations inner = space.inner.view(layer.mlps->down.weight, pass.decoder.rounded, x.rows);
+  Activations inner = space.inner.view(layer.mlps->down.weight, pass.decoder.rounded, x.rows);
   // A block of `down` in another order needs values from all over the width, so those stay float until all are known.
   const bool reorders = reorders_inner(layer);
   const Activations expanded = reorders ? Activations{x.rows, inner.width, inner.block, space.expanded.data()} : inner;
@@ -132,10 +133,13 @@ void run_mlp(const Pass& pass, const Layer& layer) {
     expand(pass, layer, *share.mlp, first, std::min<int64_t>(kMaxBlock, inner.width - first),
            x.part(share.first, share.count), expanded.part(share.first, share.count));
   });
-  prefetch_start(shares->mlp->down.weight, pass.member);
-  if (reorders) {
-    stage_shares(pass, shares, share_count, &Mlp::down, inner,
-                 [&](int64_t place) { return expanded.floats + place * inner.width; });
+  const auto expanded_row = [&](int64_t place) { return expanded.floats + place * expanded.width; };
+  if (const Linear& down = shares->mlp->down; reorders && !mixture) {  // A single row then needs no meeting.
+    inner = pass.stage_for(
+        down, [&](int64_t row, float* values) { std::copy_n(expanded_row(row), down.weight.inputs, values); });
+  } else {
+    prefetch_start(down.weight, pass.member);
+    if (reorders) stage_shares(pass, shares, share_count, &Mlp::down, inner, expanded_row);
   }
   pass.add_branch(layer.mlp_out_norm, layer.residual_scale, [&](int64_t panel, const auto& add) {
     alignas(64) float sums[kMaxRows * kPanel];

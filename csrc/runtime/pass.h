@@ -54,6 +54,9 @@ struct Pass {
   // Stages the rows that fill(row, values) writes, for `linear`.
   template <class Fill>
   Activations stage_for(const Linear& linear, const Fill& fill) const {
+    for (int64_t column = 0; linear.order && column < linear.weight.inputs; column += 64 / sizeof(int32_t)) {
+      __builtin_prefetch(linear.order + column);
+    }
     prefetch_start(linear.weight, member);
     return stage_rows(kernels, member, space.outer.view(linear.weight, decoder.rounded, rows), linear.weight.inputs,
                       own_row(), [&](const Activations&, int64_t row, float* values) {
