@@ -42,7 +42,8 @@ test-gpu: ## Run the device tests and the GPU benchmark (DEVICE=xpu or cuda)
 test-ipex: ## Run the IPEX back end, and our own kernels, on torch 2.8 in a venv of its own
 	$(MAKE) VENV=$(VENV)-ipex TORCH_CPU=$(if $(TORCH_CPU),torch==2.8.0+cpu) $(VENV)-ipex/.made
 	$(VENV)-ipex/bin/pip install -q -e ".[ipex]" pytest $(PINS)
-	$(VENV)-ipex/bin/python -m pytest -q tests/ipex tests/kernels tests/nn tests/runtime/test_forward.py $(ARGS)
+	$(VENV)-ipex/bin/python -m pytest -q tests/ipex $(ARGS)
+	$(VENV)-ipex/bin/python -m pytest -q tests/kernels tests/nn tests/runtime/test_forward.py $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-cross: build/check-aarch64 build/check-x86_64 ## Check the kernels under qemu, on Arm and on old x86 CPUs

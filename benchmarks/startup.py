@@ -27,7 +27,7 @@ def make_venv(folder: Path, *packages: str | Path) -> Path:
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     [site] = folder.glob("lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    pip = [folder / "bin" / "python", "-m", "pip"]
+    pip: list[str | Path] = [folder / "bin" / "python", "-m", "pip"]
     run(*pip, "install", "--no-deps", "--ignore-installed", f"optimum=={version('optimum')}", *packages)
     return folder
 
