@@ -142,6 +142,13 @@ def test_a_config_that_builds_no_model_is_named(changes, plain, float_folder, tm
             Decoder.from_pretrained(folder, **options)
 
 
+@pytest.mark.parametrize("text", ['{"eos_token_id": 2', "[]", '{"pad_token_id": "0"}'])
+def test_damaged_generation_settings_are_not_passed_over(text, plain):
+    (plain / "generation_config.json").write_text(text)
+    with pytest.raises(ValueError, match=r"is damaged: .*generation_config\.json"):
+        Decoder.from_pretrained(plain)
+
+
 @either_loader
 def test_a_misspelt_method_does_not_give_random_weights(loader, plain):
     change_json(plain / "config.json", lambda config: config["quantization_config"].update(quant_method="other"))

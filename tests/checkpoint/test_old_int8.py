@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import optimum.intel.neural_compressor as inc
 from optimum.intel.neural_compressor.weight import Rounding
-from tests.damage import count_refusals, cut_short, flip_a_bit
+from tests.damage import change_json, count_refusals, cut_short, flip_a_bit
 from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -207,6 +207,13 @@ def test_an_old_config_that_is_far_larger_than_its_file_is_refused_before_it_is_
     path.write_text(json.dumps(json.loads(path.read_text()) | {"vocab_size": 2**40}))
     with pytest.raises(ValueError, match=r"asks for [\d,]+ weights"):
         Classifier.from_pretrained(path.parent)
+
+
+def test_an_old_config_with_too_few_layers_is_refused(changed):
+    second = {key.replace("layer.0", "layer.1"): value for key, value in state_of("bert_dynamic").items()}
+    change_json((folder := changed("bert_dynamic", second)) / "config.json", lambda c: c.update(num_hidden_layers=1))
+    with pytest.raises(ValueError, match=r"layer\.1.*config\.json has fewer layers"):
+        Classifier.from_pretrained(folder)
 
 
 class Touches:

@@ -88,7 +88,7 @@ def load_model(
         foreign = description_beside(name, file, hub_options)
     if foreign:
         _check_float(name, quantization_config is not None)
-        with staging(placement is not None):
+        with staging(placement is not None), blaming_config(architecture, config):
             model = _load_foreign(name, foreign, model_class, config, file_name, **kwargs)
         return place(model, placement)
     if given := [option for option in IMPORT_OPTIONS if option in kwargs]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from .text.tokenizer import find_tokenizer
 from .weight import Rounding, is_finite
 
 METHOD = "Neural Compressor"
+NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def load_old(name: str, path: Path, config: Any, build: Build, hub_options: dict[str, Any]) -> Any:
@@ -47,7 +49,7 @@ def load_old(name: str, path: Path, config: Any, build: Build, hub_options: dict
     shapes = {key: (each.outputs, each.inputs) for key, each in quantized.items()}
     model = build_with_blanks(name, config, old.floats, shapes, build, hub_options)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
-    _install_all(model, old)
+    _install_all(name, model, old)
     for key, parameter in model.named_parameters():
         if not isinstance(parameter, MatrixTensor) and not is_finite(parameter.detach()):
             raise ValueError(f"{name} is damaged: {key} holds NaN or infinity, or is quantized in an unknown way.")
@@ -62,15 +64,17 @@ def load_old(name: str, path: Path, config: Any, build: Build, hub_options: dict
     )
 
 
-def _install_all(model: Any, old: OldWeights) -> None:
+def _install_all(source: str, model: Any, old: OldWeights) -> None:
     own = {name: names for _, names in parameters_with_names(model) for name in names}
     rename, base = renamer(model), f"{model.base_model_prefix}."
-    matched = {}
+    matched, kinds = {}, {NUMBER.sub("", name) for name in own}
     for stored_name in old.linears | old.tables:
         renamed = rename(stored_name)
-        # A head that this task does not have is passed over.
-        if name := next((each for each in (renamed, renamed.removeprefix(base), base + renamed) if each in own), None):
+        spellings = renamed, renamed.removeprefix(base), base + renamed
+        if name := next((each for each in spellings if each in own), None):
             matched[name] = stored_name
+        elif any(NUMBER.sub("", each) in kinds for each in spellings):  # A head of another task is passed over.
+            raise ValueError(f"{source} is damaged: it stores {stored_name}, but config.json has fewer layers.")
     for name, stored_name in matched.items():
         holders = [find_holder(model, each) for each in own[name] if each == name or each not in matched]
         if (table := old.tables.get(stored_name)) is None:

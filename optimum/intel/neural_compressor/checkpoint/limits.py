@@ -33,7 +33,7 @@ def check_settings(values: dict[str, Any]) -> None:
     if isinstance(dtype := values.get("dtype", values.get("torch_dtype")), int | float | list):
         raise ValueError(f"dtype is {dtype!r}, but must be the name of a type")
     # Transformers passes over a method that it does not know, and makes up the weights.
-    if is_ours(stored := values.get("quantization_config")) and stored.get("quant_method") != QUANT_METHOD:
+    if is_ours(stored := values.get("quantization_config", {})) and stored.get("quant_method") != QUANT_METHOD:
         raise ValueError(f"quant_method is {stored.get('quant_method')!r}, but must be {QUANT_METHOD!r}")
 
 

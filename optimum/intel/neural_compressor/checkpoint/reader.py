@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..kernels.backends import pack
@@ -32,7 +33,10 @@ class Reader:
         self.manifest, self.files = manifest, files
         self.folder = Path(files[0]).parent
         self.report = self._read_report()
-        self._read_json(GENERATION_CONFIG_NAME)  # Transformers would pass over a damaged one.
+        try:  # Transformers would pass over one that is cut short.
+            GenerationConfig.from_dict(self._read_json(GENERATION_CONFIG_NAME) or {})
+        except TypeError as error:
+            raise self._damaged(f"a value in {GENERATION_CONFIG_NAME} has the wrong type ({error})") from error
         with ExitStack() as stack:
             # Opened now, so that a damaged file is named before Transformers stumbles over it.
             parts = {key: file.get_slice(key) for key, file in self._open(stack).items()}
