@@ -45,7 +45,7 @@ def add_saved_adapter(model: Any, name: str, hub_options: dict[str, Any]) -> Any
     try:
         stored = peft.load_peft_weights(name, device="cpu", **options)
         tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
-        found = peft.set_peft_model_state_dict(model, tensors)
+        found: Any = peft.set_peft_model_state_dict(model, tensors)
     except (KeyError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"{name} is damaged, or an adapter of another model: {error}") from error
     if missing := [key for key in found.missing_keys if "default" in key.split(".")]:
