@@ -50,9 +50,8 @@ def test_benchmark_prints_a_table(inc, int4_folder):
 
 def test_the_commands_take_another_tools_folder(inc, tmp_path):
     folder = samples.copy_with_tokenizer("gptq_v1_act_order", tmp_path)
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, quantization_config=None)).save_pretrained(
-        "float"
-    )
+    del (config := AutoConfig.from_pretrained(folder)).quantization_config
+    AutoModelForCausalLM.from_config(config).save_pretrained("float")
     tiny_tokenizer().save_pretrained("float")
     assert "Answer: 3 tokens" in inc("generate", "-m", folder, "--prompt", "Hi", "--max-new-tokens", 3).err
     assert "Decode" in inc("benchmark", "-m", folder).out

@@ -72,6 +72,19 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
     assert largest_difference(run(None), run(str(tmp_path / "checkpoint-3"))) == 0
 
 
+def test_resuming_restores_weights_that_transformers_saves_under_other_names(tmp_path):
+    def run(checkpoint):
+        model = tiny_model("mixtral", num_hidden_layers=1, experts_implementation="eager")
+        trainer = make_trainer(tmp_path, model, texts(), {"max_steps": 2, "save_strategy": "steps", "save_steps": 1})
+        trainer.train(checkpoint)
+        assert "save_pretrained" not in vars(model)
+        return model
+
+    unbroken = run(None)
+    assert largest_difference(unbroken, type(unbroken).from_pretrained(tmp_path / "checkpoint-2")) == 0
+    assert largest_difference(unbroken, run(str(tmp_path / "checkpoint-1"))) == 0
+
+
 def test_resuming_with_other_configs_is_refused(tmp_path):
     trained(tmp_path, args={"save_strategy": "steps"}, pruning_config=pruning())
     with pytest.raises(ValueError, match="saved with pruning, but this run has no compression"):

@@ -1,10 +1,13 @@
 """The trainer's checkpoints: Transformers' own, with the techniques' state, and whole or not there at all."""
 
 import shutil
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
@@ -12,6 +15,13 @@ from .compression import Compression
 from .saving import place_checkpoint
 
 STAGING = ".optimum-inc-checkpoint"
+
+
+def _saving_own_names(model: Any) -> AbstractContextManager[Any]:
+    """Transformers saves some weights in an older form, such as unfused experts, and then skips them on resuming."""
+    if not isinstance(model, PreTrainedModel):
+        return nullcontext()
+    return mock.patch.object(model, "save_pretrained", partial(model.save_pretrained, save_original_format=False))
 
 
 class CheckpointingTrainer(Trainer):
@@ -27,7 +37,8 @@ class CheckpointingTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         self._staging = staged.parent
         try:
-            super()._save_checkpoint(model, trial)
+            with _saving_own_names(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+                super()._save_checkpoint(model, trial)
         finally:
             self._staging = None
         self.compression.save_state(staged, should_save)
