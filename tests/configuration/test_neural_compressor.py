@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, RtnConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
 from optimum.intel.neural_compressor.algorithms.gptq import GptqOptions
-from optimum.intel.neural_compressor.auto import check_config
 from optimum.intel.neural_compressor.configuration.recipe import AwqOptions
+from optimum.intel.neural_compressor.conversion.configs import check_config
 from optimum.intel.neural_compressor.weight import Scheme
 from tests.tiny import logits_of, tiny_model, token_ids
 

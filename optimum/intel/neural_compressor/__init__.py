@@ -1,10 +1,9 @@
-"""optimum-inc: makes a Transformers model small and fast on CPUs, while it stays a Transformers model."""
+"""optimum-inc: makes a Transformers model small and fast on CPUs and GPUs, while it stays a Transformers model."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import auto as _auto
-from .auto import save_low_bit
 from .configuration.aware_training import QuantizationAwareTrainingConfig
 from .configuration.criteria import AccuracyCriterion, TuningCriterion
 from .configuration.distillation import (
@@ -32,6 +31,7 @@ from .modeling import (
     INCModelForVision2Seq,
 )
 from .quantizer import INCQuantizer, convert_to_quantized_model
+from .saving import save_low_bit
 from .version import __version__
 
 if TYPE_CHECKING:

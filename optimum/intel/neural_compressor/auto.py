@@ -5,8 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
@@ -20,37 +19,28 @@ from .adapters.vocabulary import resize_token_embeddings
 from .adapters.wrapping import wrap_peft
 from .checkpoint import limits, narrowing
 from .checkpoint.card import read_notes
-from .checkpoint.companions import copy_companions
-from .checkpoint.hub import Upload
-from .checkpoint.manifest import FACTS_FILE, IMPORTED_KEY, OUR_KEY, Manifest, is_ours
-from .checkpoint.origin import find_origin
+from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
-from .checkpoint.writer import describe_model, write_folder
-from .configuration.aware_training import QuantizationAwareTrainingConfig
-from .configuration.imported import ImportedConfig
+from .checkpoint.writer import describe_model
 from .configuration.inc_config import INCConfig
-from .configuration.neural_compressor import is_neural_compressors, translate
-from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
+from .configuration.neural_compressor import is_neural_compressors
+from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
+from .conversion.configs import check_config, config_from_options, on_device
 from .conversion.convert import quantize_model
 from .conversion.errors import check_float_model
 from .conversion.int8.convert import quantize_int8
 from .conversion.int8.group import STATIC_WORDS
-from .conversion.methods import CHECKS
 from .conversion.stored import ON_DISK, read_on_demand
 from .kernels.backends import staging
 from .kernels.devices import CPU
 from .nn.compiling import spare_packed_weights
-from .nn.layers import has_adapters, memory_footprint
+from .nn.layers import memory_footprint
 from .nn.placement import Placement, place
 from .runtime.attach import attach
-from .task_names import loader_of
+from .saving import METHOD, push_to_hub, save_low_bit
 from .text.tokenizer import find_tokenizer, require_tokenizer
-
-METHOD = "inc"
-# A shard is in memory whole while it is written.
-USUAL_SHARD, LAYER_WISE_SHARD = "5GB", "500MB"
 
 
 class SavedConfig(QuantizationConfigMixin):
@@ -65,18 +55,6 @@ class SavedConfig(QuantizationConfigMixin):
     def get(self, key: str, default: Any = None) -> Any:
         """Given a loaded model's config again, Transformers reads this as a dict."""
         return self.description.get(key, default)
-
-
-class Preprocessors(NamedTuple):
-    """What is saved beside a model: its tokenizer, and the files of its processor where it came from."""
-
-    tokenizer: Any
-    source: str
-
-    def save_pretrained(self, folder: Path) -> None:
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        copy_companions(self.source, folder)
 
 
 class INCHfQuantizer(HfQuantizer):
@@ -146,15 +124,6 @@ class INCHfQuantizer(HfQuantizer):
         return model
 
 
-def config_from_options(options: dict[str, Any]) -> Any:
-    """The config whose `to_dict()` is `options`."""
-    if IMPORTED_KEY in options:
-        return ImportedConfig(**options)
-    if options.get("approach") == INCQuantizationMode.AWARE_TRAINING.value:
-        return QuantizationAwareTrainingConfig(**{key: options[key] for key in options.keys() - {"approach"}})
-    return (PostTrainingQuantConfig if "approach" in options else INCWeightQuantizationConfig)(**options)
-
-
 def quantize_in_place(
     model: Any,
     config: Any,
@@ -198,83 +167,6 @@ def finish_quantized(model: Any, config: Any, report: Report | None, tokenizer: 
     return model
 
 
-def check_config(config: Any) -> Any:
-    """The config to use: an `INCWeightQuantizationConfig`, or a `PostTrainingQuantConfig` for int8."""
-    if isinstance(config, PostTrainingQuantConfig):
-        if not config.is_weight_only:
-            config.recipe()
-            return config
-        config = config.weight_only()
-    if is_neural_compressors(config):
-        config = translate(config)
-    if not isinstance(config, INCWeightQuantizationConfig):
-        name = f"{type(config).__module__}.{type(config).__name__}"
-        raise TypeError(f"{name} is not supported: use INCWeightQuantizationConfig or another config of {__package__}.")
-    if check_method := CHECKS.get(config.recipe().method):
-        check_method()
-    return config
-
-
-def on_device(config: Any, device: torch.device) -> Any:
-    """A checked copy that computes on `device`, unless the config names a GPU itself."""
-    config = copy.copy(check_config(config))
-    if config.recipe().device == CPU and device != CPU:
-        config.device = device
-    return config
-
-
-def save_low_bit(
-    self: Any,
-    save_directory: str | os.PathLike[str],
-    push_to_hub: bool = False,
-    *,
-    max_shard_size: int | str | None = None,
-    is_main_process: bool = True,
-    safe_serialization: bool = True,
-    **kwargs: Any,
-) -> None:
-    """Saves the quantized model `self` with its tokenizer. It is also that model's `save_pretrained`."""
-    if not isinstance(getattr(self, "hf_quantizer", None), INCHfQuantizer):
-        raise ValueError("The model is not quantized by optimum-inc: call convert_to_quantized_model first.")
-    if self._hf_peft_config_loaded:  # After `add_adapter` or `load_adapter`, Transformers saves the adapter alone.
-        options = {"is_main_process": is_main_process, "push_to_hub": push_to_hub}
-        return type(self).save_pretrained(self, save_directory, **options, **kwargs)
-    upload = Upload.take(kwargs, Path(save_directory).resolve().name) if push_to_hub else None
-    refused = [name for name, value in kwargs.items() if value is not None]
-    refused += ["safe_serialization=False"] * (not safe_serialization)
-    if refused:
-        raise ValueError(f"Saving a quantized model does not support {', '.join(refused)}.")
-    if is_main_process and upload:
-        upload.push(partial(_write, self, max_shard_size), save_directory)
-    elif is_main_process:
-        _write(self, max_shard_size, save_directory)
-
-
-def _push_to_hub(model: Any, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any) -> Any:
-    """Transformers' own would put an empty card in the place of ours."""
-    if model._hf_peft_config_loaded:
-        return type(model).push_to_hub(model, repo_id, **options)
-    return Upload(repo_id, **options).push(partial(_write, model, max_shard_size))
-
-
-def _write(model: Any, max_shard_size: int | str | None, folder: str | os.PathLike[str]) -> None:
-    if has_adapters(model):
-        raise ValueError("The model holds adapters: save its PeftModel for them alone, or call merge_and_unload first.")
-    quantizer, config = model.hf_quantizer, model.quantization_config
-    tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
-    shard_size = max_shard_size or (LAYER_WISE_SHARD if getattr(config, "use_layer_wise", False) else USUAL_SHARD)
-    preprocessors = Preprocessors(tokenizer, quantizer.source)
-    card = card_notes(model, quantizer.source) | (quantizer.notes or {})
-    write_folder(model, folder, config.to_dict(), model.quantization_report, preprocessors, shard_size, card)
-
-
-def card_notes(model: Any, source: str) -> dict[str, Any]:
-    """What a model's card says that its files don't."""
-    loader = getattr(loader_of(model), "__name__", None) or model._auto_class or type(model).__name__
-    has_own_code, tags = bool(model._auto_class), list(model.model_tags or ())
-    return {"origin": find_origin(source), "loader": loader, "has_own_code": has_own_code, "tags": tags}
-
-
 def _equip(model: Any, quantizer: INCHfQuantizer, config: Any, report: Report | None) -> None:
     for name in vars(config).keys() & {"dataset", "dataset_column", "example_inputs"}:
         setattr(config, name, None)  # Data may be large, and can't always be copied with the model.
@@ -288,7 +180,7 @@ def _equip(model: Any, quantizer: INCHfQuantizer, config: Any, report: Report | 
     # peft's prepare_model_for_kbit_training turns checkpointing on only for the methods that it knows. Nothing else
     # reads this flag.
     model.hqq_quantized = True
-    model.save_pretrained, model.push_to_hub = partial(save_low_bit, model), partial(_push_to_hub, model)
+    model.save_pretrained, model.push_to_hub = partial(save_low_bit, model), partial(push_to_hub, model)
     model.load_adapter = partial(load_adapter, model)
     model.resize_token_embeddings = partial(resize_token_embeddings, model)
     model.get_memory_footprint = partial(memory_footprint, model)

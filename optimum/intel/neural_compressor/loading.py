@@ -14,7 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .adapters.fit import check_fits
 from .adapters.folders import ADAPTER_CONFIG, add_saved_adapter, find_base
-from .auto import check_config, on_device, quantize_in_place
+from .auto import quantize_in_place
 from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
 from .checkpoint.limits import check_settings, check_size
 from .checkpoint.old_pickle import RECIPE_KEY, mentions
@@ -23,6 +23,7 @@ from .configuration.imported import IMPORT_OPTIONS
 from .configuration.inc_config import INCConfig
 from .configuration.recipe import Method
 from .configuration.weight_only import INCWeightQuantizationConfig
+from .conversion.configs import check_config, on_device
 from .conversion.errors import check_float_config
 from .conversion.journal import scratch_folder
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand

@@ -11,18 +11,20 @@ from transformers import PreTrainedModel
 
 from optimum.quantization_base import OptimumQuantizer
 
-from .auto import check_config, on_device, quantize_in_place, save_low_bit
+from .auto import quantize_in_place
 from .checkpoint.component import float_files, write_component
 from .checkpoint.folder import check_output
 from .checkpoint.sizes import expected_bytes
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
+from .conversion.configs import check_config, on_device
 from .conversion.errors import check_float_model, check_float_weights
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
 from .conversion.team import current_team
 from .kernels.devices import CPU, find_device
+from .saving import save_low_bit
 from .task_names import check_task
 from .text.sampling import as_dataset, hub_dataset, is_local, local_rows
 

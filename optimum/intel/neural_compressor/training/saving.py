@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..auto import card_notes
 from ..checkpoint.card import read_facts, write_card
 from ..checkpoint.folder import flush, write_facts
 from ..checkpoint.manifest import FACTS_FILE
+from ..saving import card_notes
 from ..staging import scratch_in
 
 # What an earlier model may have left that would be loaded in place of the new weights.

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ..auto import check_config, quantize_in_place
+from ..auto import quantize_in_place
 from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.pruning import WeightPruningConfig
 from ..configuration.values import read_count
+from ..conversion.configs import check_config
 from ..conversion.int8.batches import USUAL_SAMPLES, Batches
 from ..loading import load_model
 from .latency import time_batches

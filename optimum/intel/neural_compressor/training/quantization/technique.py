@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ...auto import check_config, finish_quantized
+from ...auto import finish_quantized
 from ...configuration.aware_training import QuantizationAwareTrainingConfig
 from ...configuration.post_training import PostTrainingQuantConfig
+from ...conversion.configs import check_config
 from ...conversion.errors import check_float_model
 from ...conversion.int8.choice import is_causal
 from ...conversion.sites import find_sites
