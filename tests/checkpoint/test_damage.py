@@ -100,6 +100,7 @@ def test_any_report_that_is_read_can_be_printed():
 def test_an_index_that_points_outside_its_folder_is_refused(way, sharded):
     shard = min(sharded.glob("*.safetensors"))
     shard.rename(sharded.parent / shard.name)
+    (sharded / "inner").mkdir()
     moved = way.format(name=shard.name, parent=sharded.parent.as_posix())
     (sharded / INDEX).write_text((sharded / INDEX).read_text().replace(shard.name, moved))
     for loader in (Decoder, AutoModelForCausalLM):
