@@ -6,10 +6,10 @@ import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
+from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.checkpoint.card import add_to_card
 from optimum.intel.neural_compressor.checkpoint.origin import find_origin
-from tests.tiny import logits_of
+from tests.tiny import logits_of, tiny_model
 
 load = INCModelForCausalLM.from_pretrained
 
@@ -85,3 +85,25 @@ def test_an_odd_card_of_the_source_gives_nothing(header, tmp_path):
 def test_a_folder_in_the_hubs_cache_tells_its_name(tmp_path):
     (snapshot := tmp_path / "models--org--base" / "snapshots" / ("0" * 40)).mkdir(parents=True)
     assert find_origin(str(snapshot)) == {"base_model": "org/base"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_quantizer_measures_the_error_for_the_card_and_leaves_the_float_model_alone(dtype, tmp_path):
+    model, errors = tiny_model("gpt2").to(dtype).train(), []
+    for bits in (2, 8):
+        quantizer = INCQuantizer.from_pretrained(model)
+        quantizer.quantize(INCWeightQuantizationConfig(bits=bits), tmp_path / "first")
+        quantizer._quantized_model.save_pretrained(tmp_path / "again")
+        first, again = (re.search(r"\| KL (\S+),", card_of(tmp_path / name))[1] for name in ("first", "again"))
+        errors.append(float(first))
+        assert first == again
+    assert errors[0] > 100 * errors[1] and errors[1] < 1e-3  # Dropout would add more.
+    assert model.training and {(type(p), p.dtype) for p in model.parameters()} == {(torch.nn.Parameter, dtype)}
+
+
+def test_a_model_that_cant_write_is_saved_all_the_same(tmp_path, monkeypatch, notices):
+    model = tiny_model("gpt2")
+    monkeypatch.setattr(type(model), "generate", None)
+    monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
+    INCQuantizer.from_pretrained(model).quantize(INCWeightQuantizationConfig(), tmp_path)
+    assert "| Not measured |" in card_of(tmp_path) and "measuring it failed" in notices()[-1]

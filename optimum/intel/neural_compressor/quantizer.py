@@ -22,8 +22,11 @@ from .conversion.errors import check_float_model, check_float_weights
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
+from .conversion.stored import compute_in_float32
 from .conversion.team import current_team
+from .evaluation.first_look import is_language_model, note_error
 from .kernels.devices import CPU, find_device
+from .notices import say_once
 from .saving import save_low_bit
 from .task_names import check_task
 from .text.sampling import as_dataset, hub_dataset, is_local, local_rows
@@ -89,12 +92,15 @@ class INCQuantizer(OptimumQuantizer):
         if isinstance(config, PostTrainingQuantConfig):
             calibrate = self._calibration(config, calibration_dataset, batch_size, data_collator, remove_unused_columns)
             self._quantize_int8(config, save_directory, calibrate)
-            return
-        functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn, "data_collator": data_collator}
-        _refuse("with weight-only quantization", **functions)
-        if not remove_unused_columns:
-            raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
-        self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
+        else:
+            functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn, "data_collator": data_collator}
+            _refuse("with weight-only quantization", **functions)
+            if not remove_unused_columns:
+                raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
+            self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
+        if (team := current_team()).rank == 0:
+            self._note_error(save_directory)
+        team.wait()
 
     def get_calibration_dataset(
         self,
@@ -147,7 +153,6 @@ class INCQuantizer(OptimumQuantizer):
             if team.rank == 0:
                 write_component(model, folder, config.to_dict(), report)
         self._quantized_model = model
-        team.wait()
 
     def _quantize_weights(
         self, config: Any, save_directory: str | os.PathLike[str], calibration_dataset: Any, batch_size: int
@@ -167,7 +172,18 @@ class INCQuantizer(OptimumQuantizer):
             model = _copy_sharing_matrices(self._original_model)
             self._quantized_model = quantize_in_place(model, config, dtype=torch.float32)
             save_low_bit(self._quantized_model, save_directory, is_main_process=team.rank == 0)
-        team.wait()
+
+    def _note_error(self, folder: str | os.PathLike[str]) -> None:
+        model = self._quantized_model
+        if not (isinstance(model, PreTrainedModel) and is_language_model(type(model), model.config)):
+            return
+        reference: Any = _copy_sharing_matrices(self._original_model).eval()
+        try:
+            if reference.device == CPU and reference.dtype != torch.float32:  # Most CPUs are slow in 16 bits.
+                compute_in_float32(reference)
+            note_error(model, reference, model.hf_quantizer.tokenizer, folder)
+        except Exception as error:  # The model is saved, and need not be one that can write from ids alone.
+            say_once(f"the model card gives no error against float, because measuring it failed: {error!r}.")
 
 
 def _refuse(why: str, /, **arguments: Any) -> None:

@@ -11,8 +11,9 @@ from tqdm.auto import trange
 from ..evaluation.memory import watch_memory
 from ..evaluation.speed import Speed, measure_speed
 from ..kernels.devices import CPU, describe, find_device
+from ..text.tokenizer import within_context
 from .env import kernel_in_use
-from .models import language_model_class, load_language_model, within_context
+from .models import language_model_class, load_language_model
 
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 256, 48, 3
 ROWS = {

@@ -7,8 +7,8 @@ from transformers import TextStreamer
 
 from ..evaluation.speed import Stopwatch
 from ..kernels.devices import find_device
-from ..text.tokenizer import require_tokenizer
-from .models import language_model_class, load_language_model, within_context
+from ..text.tokenizer import require_tokenizer, within_context
+from .models import language_model_class, load_language_model
 
 
 def run(args: Namespace) -> None:

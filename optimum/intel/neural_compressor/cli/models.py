@@ -4,17 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationMixin
+from transformers import AutoModelForCausalLM
 
 from ..conversion.errors import check_float_config
+from ..evaluation.first_look import is_language_model
 from ..kernels.devices import CPU
 from ..loading import load_model, read_config, saved_class
-from ..text.tokenizer import context_length
-
-
-def is_language_model(model_class: Any, config: Any) -> bool:
-    reads_text = getattr(model_class, "main_input_name", None) == "input_ids"
-    return reads_text and issubclass(model_class, GenerationMixin) and not config.is_encoder_decoder
 
 
 def language_model_class(name: str) -> Any:
@@ -42,10 +37,6 @@ def check_reference(reference: str, name: str) -> None:
     ours, theirs = (read_config(each).get_text_config().vocab_size for each in (name, reference))
     if ours != theirs:
         raise ValueError(f"{name} has {ours:,} tokens and {reference} has {theirs:,}: it is another model.")
-
-
-def within_context(length: int, *models: Any) -> int:
-    return min(length, *(context_length(model) or length for model in models))
 
 
 def weight_bytes(folder: str) -> int:

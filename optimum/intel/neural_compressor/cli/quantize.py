@@ -7,26 +7,21 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.card import ERROR_FIGURES, add_to_card
 from ..checkpoint.folder import check_output
 from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.errors import check_float_config
 from ..conversion.journal import resumable, scratch_folder
-from ..conversion.stored import compute_from_files
+from ..conversion.stored import compute_in_float32
 from ..conversion.team import current_team
-from ..evaluation.divergence import measure_divergence
+from ..evaluation.first_look import is_language_model, note_error
 from ..kernels.devices import find_device
 from ..loading import count_parameters, load_model, load_on_disk, read_config, saved_class
 from ..task_names import classes_for, loader_of
 from ..text.tokenizer import find_tokenizer
 from ..text.windows import token_windows
-from ..text.written import SCORING_SEED, write_windows
-from .models import is_language_model, weight_bytes, within_context
-
-# Enough for a first impression. `evaluate` takes more.
-CHECK_WINDOWS, CHECK_LENGTH = 8, 64
+from .models import weight_bytes
 
 
 def run(args: Namespace) -> None:
@@ -114,12 +109,8 @@ def _model_class(task: str, config: Any) -> Any:
 
 
 def _error_against_float(model: Any, name: str, tokenizer: Any, output: str) -> str:
-    length = within_context(CHECK_LENGTH, model)
-    # The float model would take minutes to write. Perplexity would favour the writer, so it is left out.
-    windows = write_windows(model, tokenizer, CHECK_WINDOWS, length, SCORING_SEED, "compare on")
     with scratch_folder(Path(output).expanduser()) as scratch:
         reference = load_on_disk(name, type(model), scratch)
-        compute_from_files(reference)
-        error = measure_divergence(model, reference, windows)
-    add_to_card(output, error={name: getattr(error, name) for name in ERROR_FIGURES})
+        compute_in_float32(reference)
+        error = note_error(model, reference, tokenizer, output)
     return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

@@ -55,8 +55,8 @@ def read_on_demand(model: Any) -> None:
 
 
 @torch.no_grad()
-def compute_from_files(model: Any) -> None:
-    """After `read_on_demand`: makes it a float32 model that runs, slowly, in little memory."""
+def compute_in_float32(model: Any) -> None:
+    """With a copy of one weight at a time, from the CPU's memory or, after `read_on_demand`, from its file."""
     sites = find_sites(model)
     run_experts_one_by_one(model)
     cast(model, torch.float32, keep={id(site.weight) for site in sites})

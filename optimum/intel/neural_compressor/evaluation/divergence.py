@@ -46,5 +46,6 @@ def first_scored(window: torch.Tensor) -> int:
 
 
 def _log_probabilities(model: Any, window: torch.Tensor, first: int) -> torch.Tensor:
-    logits = model(window[None], attention_mask=torch.ones_like(window)[None], use_cache=False).logits
-    return logits[0, first:-1].float().log_softmax(-1)
+    ids = window[None].to(model.device)
+    logits = model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    return logits[0, first:-1].float().log_softmax(-1).cpu()

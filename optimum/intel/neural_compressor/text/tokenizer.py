@@ -38,6 +38,10 @@ def context_length(model: Any) -> int | None:
     return length if length and length > 0 else None
 
 
+def within_context(length: int, *models: Any) -> int:
+    return min(length, *(context_length(model) or length for model in models))
+
+
 def check_vocabulary(windows: list[torch.Tensor], model: Any) -> None:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     for extreme in map(int, torch.cat(windows).aminmax()):
