@@ -122,3 +122,12 @@ def test_the_probe_finds_a_change_that_no_attribute_reveals(native_model, monkey
 def test_nan_in_a_mixture_gives_nan_rather_than_a_crash(native_model, notices):
     logits = native_model("mixtral")(inputs_embeds=torch.full((2, 300 // 3, 64), torch.nan)).logits
     assert logits.isnan().all() and notices() == []
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma", "gpt2"])
+def test_a_window_that_the_models_code_ignores_is_not_applied(model_type, quantized, notices, monkeypatch):
+    model, ids = quantized(model_type, {"sliding_window": 8}, compute_dtype="fp32"), token_ids(1, 24)
+    logits = logits_of(model, ids)
+    assert model.config.sliding_window == 8 and "sliding_window that its code ignores" in notices()[0]
+    monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
+    assert torch.equal(logits, logits_of(model, ids))

@@ -47,7 +47,7 @@ class Plan:
 
         self.parts = Parts()
         layers = [describe_block(call.module, trace, self.parts, self.width) for call in blocks]
-        for layer, call, window in zip(layers, blocks, _windows(config, len(blocks)), strict=True):
+        for layer, call, window in zip(layers, blocks, _windows(model, trace, len(blocks)), strict=True):
             layer.window, layer.rotary = window, _rotary_index(call, rotaries, trace)
             size = self.rotaries[layer.rotary].size if layer.rotary >= 0 else 0
             require(size <= layer.head_size and size % 2 == 0, "its rotary positions are unusual")
@@ -162,13 +162,26 @@ class Plan:
                 compare(f"block {index}", hidden, states[index + 1], before)
 
 
-def _windows(config: Any, count: int) -> list[int]:
+def _windows(model: Any, trace: Trace, count: int) -> list[int]:
     """Each layer's sliding window, or zero. No short probe could show one, so the model's own cache is asked."""
+    config = model.config
     kinds = set(getattr(config, "layer_types", None) or ())
     plain = kinds <= {"full_attention", "sliding_attention"} and not getattr(config, "attention_chunk_size", None)
     layers = DynamicCache(config=config).layers
     require(plain and len(layers) == count, "its attention is neither full nor sliding")
-    return [getattr(layer, "sliding_window", 0) for layer in layers]
+    windows = [getattr(layer, "sliding_window", 0) for layer in layers]
+    require(not any(windows) or _masks_by_window(model, trace), "its config has a sliding_window that its code ignores")
+    return windows
+
+
+def _masks_by_window(model: Any, trace: Trace) -> bool:
+    """The cache obeys a window in any config, such as one left over in a Llama's, where the mask does not."""
+    window = model.config.sliding_window
+    try:
+        model.config.sliding_window = 2 if window == 1 else 1
+        return not torch.equal(Trace(model).output.logits, trace.output.logits)
+    finally:
+        model.config.sliding_window = window
 
 
 def _rotary_index(block: Call, rotaries: list[Call], trace: Trace) -> int:
