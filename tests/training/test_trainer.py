@@ -85,6 +85,12 @@ def test_resuming_restores_weights_that_transformers_saves_under_other_names(tmp
     assert largest_difference(unbroken, run(str(tmp_path / "checkpoint-1"))) == 0
 
 
+def test_a_model_that_is_already_quantized_gets_checkpoints_in_its_own_format(quantized, tmp_path):
+    model = quantized(sizes={"num_hidden_layers": 1})
+    trained(tmp_path, model, texts(), {"max_steps": 1, "save_strategy": "steps", "save_steps": 1})
+    assert torch.equal(logits_of(type(model).from_pretrained(tmp_path / "checkpoint-1")), logits_of(model.eval()))
+
+
 def test_resuming_with_other_configs_is_refused(tmp_path):
     trained(tmp_path, args={"save_strategy": "steps"}, pruning_config=pruning())
     with pytest.raises(ValueError, match="saved with pruning, but this run has no compression"):

@@ -19,7 +19,7 @@ STAGING = ".optimum-inc-checkpoint"
 
 def _saving_own_names(model: Any) -> AbstractContextManager[Any]:
     """Transformers saves some weights in an older form, such as unfused experts, and then skips them on resuming."""
-    if not isinstance(model, PreTrainedModel):
+    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):  # A quantized one has its format.
         return nullcontext()
     return mock.patch.object(model, "save_pretrained", partial(model.save_pretrained, save_original_format=False))
 
