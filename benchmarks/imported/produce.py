@@ -18,4 +18,6 @@ def produce(source: str, folder: str, windows: list[list[int]], options: dict[st
 
 if __name__ == "__main__":
     os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # On two cores its default is too few for it to start.
-    produce(**json.loads(Path(sys.argv[1]).read_bytes()))
+    job = Path(sys.argv[1]).resolve()
+    os.chdir(job.parent)  # It writes logs into the working folder.
+    produce(**json.loads(job.read_bytes()))
