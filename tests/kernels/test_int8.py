@@ -123,7 +123,6 @@ def test_layers_and_convolutions_compile_without_a_break():
         (Scheme(4, -1, True), InputScales(), Rounding.TOKEN),
         (ROW, InputScales(), Rounding.STATIC),
         (ROW, InputScales(scale=1), Rounding.TOKEN),
-        (ROW, InputScales(torch.ones(64)), Rounding.ONCE),
     ],
 )
 def test_a_rounding_that_does_not_fit_its_weight_is_refused(scheme, scales, rounding):

@@ -184,8 +184,6 @@ class QuantizedWeight:
             raise ValueError(f"{rounding.name} rounding takes its inputs in their own order")
         if (self.input_scales.scale is not None) != (rounding == Rounding.STATIC):
             raise ValueError("only STATIC rounding has a scale for its inputs, and it must")
-        if self.input_scales.multipliers is not None and not rounding.is_whole:
-            raise ValueError("only TOKEN and STATIC rounding have multipliers for their inputs")
 
     @classmethod
     def from_codes(

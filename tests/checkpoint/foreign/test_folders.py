@@ -1,6 +1,7 @@
 """Folders that the real tools wrote, against the logits of the weights as those tools read them."""
 
 import json
+import pickle
 import shutil
 import sys
 
@@ -34,8 +35,29 @@ def test_a_folder_gives_the_logits_of_its_tool_on_the_native_path_without_that_t
     for tool in TOOLS:
         monkeypatch.setitem(sys.modules, tool, None)
     assert error_of(load(name, **EXACT), name) < EXACT_TOLERANCE
-    # That one has a float layer.
-    assert any("layer by layer" in notice for notice in notices()) == (name == "gptq_v2_mixed")
+    # One has a float layer, and the other scales on its inputs.
+    assert any("layer by layer" in notice for notice in notices()) == (name in ("gptq_v2_mixed", "inc_awq"))
+
+
+def test_scales_that_awq_left_on_the_inputs_are_saved_copied_and_merged_into(tmp_path, notices):
+    model = load("inc_awq", **EXACT)
+    model.save_pretrained(tmp_path)
+    for again in (INCModelForCausalLM.from_pretrained(tmp_path), pickle.loads(pickle.dumps(model))):
+        assert error_of(again, "inc_awq") < EXACT_TOLERANCE
+    assert error_of(load("inc_awq"), "inc_awq") < 0.04 and "scales that were not folded" in notices()[0]
+    torch.manual_seed(0)
+    adapted = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).eval()
+    expected = logits_of(adapted, IDS)
+    assert relative_error(logits_of(adapted.merge_and_unload(), IDS), expected) < 0.05
+
+
+@pytest.mark.parametrize("damage", [lambda scales: scales[1:], lambda scales: scales / 0, torch.Tensor.int])
+def test_damaged_scales_on_the_inputs_are_refused(damage, tmp_path):
+    key = "model.layers.0.mlp.up_proj.input_scale"
+    with tensors_of(folder := copy_of("inc_awq", tmp_path)) as tensors:
+        tensors[key] = damage(tensors[key])
+    with pytest.raises(ValueError, match=r"damaged.*up_proj"):
+        load(folder)
 
 
 @pytest.mark.parametrize("name", ["gptq_v1_act_order", "gptq_gpt2", "compressed_experts"])

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from ..notices import say_once
-from ..weight import QuantizedWeight, Rounding
+from ..weight import InputScales, QuantizedWeight, Rounding
 from .aten import AtenMatrix
 from .devices import accelerators
 from .gpu.launch import is_interpreted
@@ -20,6 +21,7 @@ from .matrix import BACKEND_VARIABLE, BackendError, Matrix, PackedMatrix
 from .native import NativeMatrix, native_obstacle
 from .ordered import OrderedMatrix
 from .portable import PortableMatrix
+from .scaled import ScaledMatrix
 from .sparse import SparseMatrix
 
 Backend = type[PackedMatrix]
@@ -50,10 +52,13 @@ def pack(
     """For the device that `weight` is on. `is_table` says that rows will be looked up, as in an embedding."""
     if _is_staging.get():
         return StagedMatrix(weight, rounding, is_table)
+    weight.check_rounding(rounding)
+    pack_inner = partial(pack, rounding=rounding, is_table=is_table, convolves=convolves)
+    # The kernels that round whole rows multiply as they do so.
+    if (multipliers := weight.input_scales.multipliers) is not None and not rounding.is_whole:
+        return ScaledMatrix(pack_inner(replace(weight, input_scales=InputScales())), multipliers)
     if weight.input_order is not None:
-        weight.check_rounding(rounding)
-        inner = pack(replace(weight, input_order=None), rounding=rounding, is_table=is_table, convolves=convolves)
-        return OrderedMatrix(inner, weight.input_order)
+        return OrderedMatrix(pack_inner(replace(weight, input_order=None)), weight.input_order)
     backend = _forced(weight, is_table) or _usual(weight, is_table)
     if backend is NativeMatrix and rounding.is_whole:
         backend = SparseMatrix if not (is_table or convolves) and SparseMatrix.pays(weight) else Int8Matrix

@@ -12,6 +12,7 @@ from ..weight import QuantizedWeight, Rounding
 from .devices import CPU
 
 BACKEND_VARIABLE = "OPTIMUM_INC_BACKEND"
+SHARED_FACTS = ("name", "device", "outputs", "inputs", "scheme", "scale_dtype", "input_scales", "rounding", "is_table")
 
 
 class BackendError(RuntimeError):
@@ -119,6 +120,33 @@ class PackedMatrix(Matrix):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.unpack().to(self.device), self.rounding, self.is_table)
+
+
+class WrappedMatrix(PackedMatrix):
+    """Does something to the inputs, and leaves the product to `inner`, of any back end."""
+
+    def __init__(self, inner: PackedMatrix, held: torch.Tensor) -> None:
+        vars(self).update({name: getattr(inner, name) for name in SHARED_FACTS})
+        self.inner, self.nbytes, self.is_ordered = inner, inner.nbytes + held.nbytes, inner.is_ordered
+
+    @abstractmethod
+    def arranged(self, x: torch.Tensor) -> torch.Tensor:
+        """The inputs as `inner` takes them."""
+
+    @abstractmethod
+    def restored(self, columns: torch.Tensor) -> torch.Tensor:
+        """This matrix's values, from those of `inner`."""
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if x.shape[-1:] != (self.inputs,):
+            raise ValueError(f"A quantized layer of {self.inputs} inputs was given a tensor of shape {list(x.shape)}.")
+        return self.inner.linear(self.arranged(x), bias)
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.restored(self.inner.rows(ids))
+
+    def dequantize(self) -> torch.Tensor:
+        return self.restored(self.inner.dequantize())
 
 
 def check_ids(ids: torch.Tensor, count: int) -> None:

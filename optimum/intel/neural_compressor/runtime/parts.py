@@ -10,6 +10,7 @@ from torch import nn
 from ..kernels.library import TYPE_CODES, Linear, Projection, Vector
 from ..kernels.native import NativeMatrix
 from ..kernels.ordered import OrderedMatrix
+from ..kernels.scaled import ScaledMatrix
 from ..kernels.sparse import SparseMatrix
 from ..nn.layers import QuantizedConv1D, QuantizedLinear
 from ..weight import Rounding
@@ -77,6 +78,8 @@ class Parts:
         return Linear(columns.struct, self.vector(bias, matrix.outputs), order)
 
     def linear(self, module: Any) -> Linear:
+        is_scaled = isinstance(getattr(getattr(module, "weight", None), "matrices", [None])[0], ScaledMatrix)
+        require(not is_scaled, "some layers multiply their inputs by scales that were not folded")
         require(is_packed(module), "some layers of its blocks are float, or have code of their own")
         return self.matrix(module.weight.matrices[0], module.bias)
 

@@ -162,15 +162,20 @@ def intel(source, saved, tokenizer, method, **options):
 def neural_compressor(source, saved, tokenizer, method, format, **options):
     import neural_compressor.torch.quantization as inc
 
-    model = inc.prepare(hf.AutoModelForCausalLM.from_pretrained(source).float(), getattr(inc, method)(**options))
-    for ids in IDS if method == "GPTQConfig" else ():
+    example = {"example_inputs": IDS[:1]} if method == "AWQConfig" else {}
+    model = hf.AutoModelForCausalLM.from_pretrained(source).float()
+    model = inc.prepare(model, getattr(inc, method)(**options), **example)
+    for ids in IDS if method != "RTNConfig" else ():
         model(ids[None], use_cache=False)
     model = inc.convert(model)
     model.save(str(saved), format=format)
     if format == "default":
         shutil.copyfile(source / "config.json", saved / "config.json")
     weights = {name: layer.recover() for name, layer in model.named_modules() if hasattr(layer, "qweight")}
-    return float_twin(source, source, weights)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "input_scale"):
+            weights[name] = weights.pop(f"{name}.linear").float() * layer.input_scale
+    return float_twin(source, saved if format == "huggingface" else source, weights)
 
 
 def grouped(bits, symmetric, **more):
@@ -273,6 +278,7 @@ FOLDERS = {
             TIED,
             {"method": "RTNConfig", "format": "huggingface", "bits": 3, "group_size": 64, "use_sym": False},
         ),
+        "inc_awq": (TIED, {"method": "AWQConfig", "format": "huggingface", "use_sym": False}),
         "inc_pickle": (TIED, {"method": "GPTQConfig", "format": "default", "use_sym": False, "act_order": True}),
     },
     intel: {

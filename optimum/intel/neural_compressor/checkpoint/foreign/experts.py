@@ -13,6 +13,8 @@ def join_experts(experts: list[list[QuantizedWeight]]) -> list[QuantizedWeight]:
     every = [part for parts in experts for part in parts]
     if len({(part.scheme.bits, part.scheme.group_size, part.scales.dtype) for part in every}) > 1:
         raise UnsupportedFile("its experts differ in bits or group size")
+    if any(part.input_scales.multipliers is not None for part in every):
+        raise UnsupportedFile("its experts have scales on their inputs")
     scheme = replace(every[0].scheme, symmetric=all(part.scheme.symmetric for part in every))
     is_ordered = any(part.input_order is not None for part in every)
     joined = []

@@ -1,6 +1,6 @@
 """What the readers of all formats are given, and what they give."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ class Format:
     parts: tuple[str, ...]  # The other tensors that it may have, but for a bias.
     strays: Mapping[str, str] = field(default_factory=dict)  # Why a tensor of this name is refused in other modules.
     note: str | None = None
+    # Given all names of tensors, others for those that the tool has moved.
+    renames: Callable[[Collection[str]], Mapping[str, str]] = lambda keys: {}
 
 
 class Layout(NamedTuple):

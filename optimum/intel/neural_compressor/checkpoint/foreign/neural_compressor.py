@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from ...weight import BITS, QuantizedWeight
+from ...weight import BITS, FLOAT_TYPES, InputScales, QuantizedWeight
 from ..old_pickle import UnsupportedFile
 from .gptq import PARTS, GptqTensors, Zeros
 from .layer import Format, Layout, StoredLayer, require, section
 
 FP8_SCALE = "scale_bf16_to_fp8"
 INTEGERS = {"int": None} | {f"int{bits}": bits for bits in BITS}
-STRAYS = {"input_scale": "AWQ or TEQ left scales on the inputs of its layers: quantize with folding=True"}
+# AWQ and TEQ put a layer whose scales they did not fold inside a module that multiplies by them.
+MULTIPLIERS, INNER = "input_scale", ".linear"
+STRAYS = {MULTIPLIERS: "AWQ or TEQ left scales on the inputs of a layer that stays float"}
 
 
 def is_neural_compressors(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
@@ -49,6 +51,19 @@ def _format(layouts: list[Layout]) -> Format:
             raise UnsupportedFile(f"it was quantized by way of fp8, and has a {FP8_SCALE}")
         if "g_idx" in tensors and not layer.take("g_idx", (layer.inputs,), torch.int32).any():
             del tensors["g_idx"]  # Without act-order, it is never filled in.
-        return read_tensors(replace(layer, tensors=tensors))
+        weight = read_tensors(replace(layer, tensors=tensors))
+        if MULTIPLIERS not in tensors:
+            return weight
+        multipliers = layer.take(MULTIPLIERS, (layer.inputs,), *FLOAT_TYPES).to(torch.float32, copy=True)
+        return replace(weight, input_scales=InputScales(multipliers))
 
-    return Format("Neural Compressor", read, "qweight", (*PARTS, FP8_SCALE), STRAYS)
+    return Format("Neural Compressor", read, "qweight", (*PARTS, FP8_SCALE, MULTIPLIERS), STRAYS, renames=_unwrapped)
+
+
+def _unwrapped(keys: Collection[str]) -> dict[str, str]:
+    renamed = {}
+    for key in keys:
+        module, _, suffix = key.rpartition(".")
+        if (outer := module.removesuffix(INNER)) != module and f"{outer}.{MULTIPLIERS}" in keys:
+            renamed[key] = f"{outer}.{suffix}"
+    return renamed

@@ -34,6 +34,10 @@ class ForeignReader:
     """Raises `UnsupportedFile` for what we don't read, and ValueError for damage."""
 
     def __init__(self, model: Any, store: Store, stored_as: Format, rounding: Rounding) -> None:
+        renamed = stored_as.renames(store)
+        if twice := store.keys() & renamed.values():
+            raise ValueError(f"{min(twice)} is stored twice")
+        store = {renamed.get(key, key): read for key, read in store.items()}
         self.model, self.store, self.format, self.rounding = model, store, stored_as, rounding
         self.places = Places(model)
         self.modules: dict[str, list[str]] = defaultdict(list)
