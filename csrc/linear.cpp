@@ -43,12 +43,10 @@ INC_EXPORT int inc_linear(const Weight* weight, const uint8_t* bias, const void*
                           int rounding, int threads) {
   return guarded([&] {
     if (rows * weight->inputs * weight->outputs < kSmallestThreadedWork) threads = 1;
-    thread_local Stage own_stage;
-    thread_local Scratch<float> own_rows;
-    own_stage.reserve(*weight, rounding, stage_room(2 * rows, threads));
+    Stage& stage = kept_by_caller<Stage>();
+    Scratch<float>& own_rows = kept_by_caller<Scratch<float>>();
+    stage.reserve(*weight, rounding, stage_room(2 * rows, threads));
     own_rows.reserve(threads * weight->padded_inputs());
-    // Inside the team, those two names would mean each thread's own.
-    const Stage& stage = own_stage;
     float* const values = own_rows.data();
     const Kernels& kernels = active_kernels();
     run_team(threads, [&](Member& member) {

@@ -41,6 +41,13 @@ class Scratch {
   int64_t capacity_ = 0, call_ = 0;
 };
 
+// One for each type and calling thread. On Windows, an exported function can't declare a thread_local itself.
+template <class T>
+T& kept_by_caller() {
+  thread_local T kept;
+  return kept;
+}
+
 // No exception may cross the C interface.
 template <class Work>
 Status guarded(const Work& work) {

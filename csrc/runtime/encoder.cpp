@@ -215,8 +215,7 @@ void reserve(const Kernels& kernels, const Encoding& call, int64_t rows, int thr
 
 INC_EXPORT int inc_encode(const Encoding* call, int threads) {
   return guarded([&] {
-    thread_local Workspace own_space;
-    Workspace& space = own_space;  // Inside the team, the first name would mean each thread's own.
+    Workspace& space = kept_by_caller<Workspace>();
     const Kernels& kernels = active_kernels();
     reserve(kernels, *call, plan_passes(*call, threads, space), threads, space);
     run_team(threads, [&](Member& member) {

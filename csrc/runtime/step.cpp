@@ -42,8 +42,7 @@ void run_pass(const Pass& pass) {
 
 INC_EXPORT int inc_step(const Decoder* decoder, const Step* step, int threads) {
   return guarded([&] {
-    thread_local Workspace own_space;
-    Workspace& space = own_space;  // Inside the team, the first name would mean each thread's own.
+    Workspace& space = kept_by_caller<Workspace>();
     reserve(*decoder, *step, threads, space);
     const Kernels& kernels = active_kernels();
     run_team(threads, [&](Member& member) {

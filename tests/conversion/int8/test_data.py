@@ -79,6 +79,7 @@ def test_data_that_the_model_cannot_take_is_refused_before_it_runs(dataset, argu
 
 
 @torch.no_grad()
+@pytest.mark.skipif(hasattr(transformers.AutoImageProcessor, "is_dummy"), reason="this Transformers needs torchvision")
 def test_a_folder_of_images_calibrates_and_the_processor_is_saved(quantize, tmp_path):
     model, pictures = vit(), (noise(3, 40, 48, 3) * 60 + 128).clamp(0, 255).byte().numpy()
     model.name_or_path = str(tmp_path / "float")
