@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import signal
@@ -7,6 +8,7 @@ import sys
 import pytest
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load, save
 
 from optimum.intel.neural_compressor import INCQuantizer, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.conversion import journal, methods
@@ -58,6 +60,17 @@ def test_a_run_goes_on_from_its_last_finished_block_and_gives_the_same_bytes(opt
     resumed = quantize(tmp_path / "out", **options)
     assert blocks == [0, 1, 1] and os.listdir(tmp_path) == ["out"]
     assert resumed == quantize(tmp_path / "unbroken", **options)
+
+
+def test_a_run_that_version_0_1_left_unfinished_goes_on(blocks, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        quantize(tmp_path / "out")
+    settings = tmp_path / "out.unfinished" / journal.SETTINGS_FILE
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"the version of optimum-inc": "0.1.0"}))
+    for path in settings.parent.glob(journal.PIECE_FILES):
+        path.write_bytes(save(load(path.read_bytes())))  # Without a checksum.
+    resumed = quantize(tmp_path / "out")
+    assert blocks == [0, 1, 1] and resumed == quantize(tmp_path / "unbroken")
 
 
 KILLED = """

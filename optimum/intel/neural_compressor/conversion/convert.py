@@ -15,7 +15,6 @@ from torch import nn
 from ..checkpoint.report import LayerRecord, Report
 from ..configuration.recipe import Method, Recipe
 from ..nn.layers import run_experts_one_by_one
-from ..version import __version__
 from .budget import Budget
 from .errors import check_float_model, check_method
 from .journal import Journal, scratch_folder
@@ -125,7 +124,6 @@ def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, te
         "the model's config": str(zlib.crc32(json.dumps(config, sort_keys=True, default=str).encode())),
         "the dataset": _checksum(samples or []),
         "the number of processes": str(team.size),
-        "the version of optimum-inc": __version__,
     }
 
 

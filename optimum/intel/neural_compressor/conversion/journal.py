@@ -43,7 +43,7 @@ class Journal:
     def load(self, name: str) -> Tensors:
         with contextlib.suppress(SafetensorError), safe_open(self._path(name), "pt", backend="pread") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            if file.metadata() == _checksum(tensors):
+            if file.metadata() in (None, _checksum(tensors)):  # Version 0.1 wrote none.
                 return tensors
         raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.")
 
