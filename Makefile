@@ -24,8 +24,9 @@ demo: install ## Quantize SmolLM2-135M to 4 bits, and ask it a question
 	$(BIN)/optimum-cli inc quantize -m $(MODEL) -o smol-int4 --bits 4
 	$(BIN)/optimum-cli inc generate -m smol-int4 --prompt "Why is the sky blue?"
 
+# In their own order: by their number of tests, the slowest files would come last.
 test: install ## Run the tests (JOBS=0 keeps them in one process)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-install: ## Install from the wheel, the source package and git, with and without optimum-intel, and run the job
 	$(MAKE) VENV=$(VENV)-install $(VENV)-install/.made

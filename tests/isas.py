@@ -4,14 +4,16 @@ import functools
 import platform
 import subprocess
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
-from optimum.intel.neural_compressor.kernels import library
+from optimum.intel.neural_compressor.kernels import library, sources
 
 VECTOR_ISAS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx2", "avx_vnni", "avx512_vnni"]
 ROOT = Path(__file__).parent.parent
@@ -34,9 +36,15 @@ def build_library(path, *options, emulates):
 
 @functools.cache
 def emulated_library():
-    with tempfile.TemporaryDirectory() as folder:
-        build_library(path := Path(folder, "emulated.so"), emulates=True)
-        return library.Library(path)
+    """It takes most of a minute to build, so all processes share it until its sources change."""
+    recipe = zlib.crc32((ROOT / "tests/kernels/emulation.h").read_bytes() + Path(__file__).read_bytes())
+    path = ROOT / "build" / f"emulated-{sources.checksum()}-{recipe}.so"
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            build_library(partial := path.with_suffix(".partial"), emulates=True)
+            partial.replace(path)
+    return library.Library(path)
 
 
 @contextmanager
