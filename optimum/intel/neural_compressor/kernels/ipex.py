@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from ..notices import say_once
-from ..weight import FLOAT_TYPES, WHOLE_ROW, InputScales, QuantizedWeight, Rounding, pack_bits
-from .matrix import BackendError, PackedMatrix
+from ..weight import WHOLE_ROW, InputScales, QuantizedWeight, Rounding, pack_bits
+from .matrix import BackendError, PackedMatrix, check_inputs
 from .native import needs_gradient
 
 PACKAGE, RELEASE = "intel_extension_for_pytorch", ["2", "8"]
@@ -123,11 +123,7 @@ class IpexMatrix(PackedMatrix):
         """IPEX's layer, with padded outputs and no bias. This also keeps what `unpack` needs, and sets `nbytes`."""
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if x.dtype not in FLOAT_TYPES or x.device != self.device:
-            wanted = f"float32, bfloat16 or float16 on {self.device}"
-            raise TypeError(f"A quantized layer takes {wanted}, not {x.dtype} on {x.device}.")
-        if not x.dim() or x.shape[-1] != self.inputs:
-            raise ValueError(f"A quantized layer of {self.inputs} inputs was given a tensor of shape {list(x.shape)}.")
+        check_inputs(x, self.inputs, self.device)
         if needs_gradient(x, None):
             y = F.linear(x.float(), self.dequantize_for("Training on IPEX's layer"))
         elif x.numel():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ..notices import say_once
-from ..weight import QuantizedWeight, Rounding
+from ..weight import FLOAT_TYPES, QuantizedWeight, Rounding
 from .devices import CPU
 
 BACKEND_VARIABLE = "OPTIMUM_INC_BACKEND"
@@ -138,8 +138,7 @@ class WrappedMatrix(PackedMatrix):
         """This matrix's values, from those of `inner`."""
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if x.shape[-1:] != (self.inputs,):
-            raise ValueError(f"A quantized layer of {self.inputs} inputs was given a tensor of shape {list(x.shape)}.")
+        check_inputs(x, self.inputs, self.device)
         return self.inner.linear(self.arranged(x), bias)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
@@ -147,6 +146,14 @@ class WrappedMatrix(PackedMatrix):
 
     def dequantize(self) -> torch.Tensor:
         return self.restored(self.inner.dequantize())
+
+
+def check_inputs(x: torch.Tensor, inputs: int, device: torch.device) -> None:
+    if x.dtype not in FLOAT_TYPES or x.device != device:
+        wanted = f"float32, bfloat16 or float16 on {device}"
+        raise TypeError(f"A quantized layer takes {wanted}, not {x.dtype} on {x.device}.")
+    if not x.dim() or x.shape[-1] != inputs:
+        raise ValueError(f"A quantized layer of {inputs} inputs was given a tensor of shape {list(x.shape)}.")
 
 
 def check_ids(ids: torch.Tensor, count: int) -> None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...weight import BITS, FLOAT_TYPES, QuantizedWeight, Rounding, pack_bits, unpack_bits, word_count
+from ...weight import BITS, QuantizedWeight, Rounding, pack_bits, unpack_bits, word_count
+from ..matrix import check_inputs
 
 TILE_OUTPUTS, TILE_INPUTS = 8, 128
 SIGN_BIT = 0x80
@@ -59,11 +60,7 @@ class Held(NamedTuple):
 
     def check_operands(self, x: torch.Tensor, bias: torch.Tensor | None) -> None:
         device = self.words.device
-        if x.dtype not in FLOAT_TYPES or x.device != device:
-            wanted = f"float32, bfloat16 or float16 on {device}"
-            raise TypeError(f"A quantized layer takes {wanted}, not {x.dtype} on {x.device}.")
-        if not x.dim() or x.shape[-1] != self.inputs:
-            raise ValueError(f"A quantized layer of {self.inputs} inputs was given a tensor of shape {list(x.shape)}.")
+        check_inputs(x, self.inputs, device)
         if bias is not None and (bias.shape != (self.outputs,) or bias.device != device):
             raise ValueError(f"The bias must be [{self.outputs}] on {device}, not {list(bias.shape)} on {bias.device}.")
 
