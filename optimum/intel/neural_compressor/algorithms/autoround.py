@@ -41,9 +41,8 @@ class TunableRounding:
         self.groups = weight.float().reshape(len(weight) * scheme.groups(weight.shape[1]), -1)
         self.low, self.high = self.groups.amin(1).clamp(max=0), self.groups.amax(1).clamp(min=0)
         self.nudges = torch.zeros_like(self.groups, requires_grad=True)
-        self.range_shares = torch.ones(
-            2, len(self.groups), requires_grad=True, device=weight.device
-        )  # Of `low` and of `high`.
+        # Of `low` and of `high`.
+        self.range_shares = torch.ones(2, len(self.groups), requires_grad=True, device=weight.device)
         package = import_auto_round()
         self.quantizer = package.symmetric if scheme.symmetric else package.asymmetric
 

@@ -22,9 +22,8 @@ class Sensitivity:
     def __init__(self, outputs: int, inputs: int, is_calibrated: bool, is_expert: bool, device: torch.device) -> None:
         self.is_calibrated, self.stride = is_calibrated, -(-inputs // SAMPLED_INPUTS)
         self.hessian = Hessian(-(-inputs // self.stride), device) if is_calibrated and not is_expert else None
-        self.sums = torch.zeros(
-            2 * (outputs + inputs) + len(ACTIVATION_BLOCKS), dtype=torch.float64
-        )  # Not every GPU has that type.
+        # On the CPU, since not every GPU has float64.
+        self.sums = torch.zeros(2 * (outputs + inputs) + len(ACTIVATION_BLOCKS), dtype=torch.float64)
         *tables, self.activations = self.sums.split([outputs, inputs] * 2 + [len(ACTIVATION_BLOCKS)])
         self.product, self.lookup = tables[:2], tables[2:]
 
