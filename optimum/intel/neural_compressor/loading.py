@@ -31,7 +31,7 @@ from .conversion.team import current_team
 from .importing import find_foreign_weights, import_model
 from .kernels.backends import staging
 from .kernels.devices import CPU
-from .model_files import find_file
+from .model_files import download_options, find_file
 from .nn.placement import Placement, place
 from .notices import say_once
 from .old_loading import load_old
@@ -254,8 +254,7 @@ def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) ->
 
 def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
     try:
-        options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
-        check_settings(transformers.PretrainedConfig.get_config_dict(name, **options)[0])
+        check_settings(transformers.PretrainedConfig.get_config_dict(name, **download_options(hub_options))[0])
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options)
     except Exception as error:  # Each version of huggingface_hub has errors of its own.
         cause = " ".join(str(error).split())

@@ -19,6 +19,11 @@ def may_have_files(source: str | os.PathLike[str]) -> bool:
     return True
 
 
+def download_options(hub_options: dict[str, Any]) -> dict[str, Any]:
+    """For a function that fetches files, and runs no code."""
+    return {name: value for name, value in hub_options.items() if name != "trust_remote_code"}
+
+
 def find_file(source: str | os.PathLike[str], file_name: str, **hub_options: Any) -> Path | None:
     """A file of a folder or of a Hub model, if it has one of that name."""
     # Whoever loads the file does what these two ask.

@@ -15,7 +15,7 @@ from .auto import finish_quantized
 from .checkpoint.old_int8 import OldWeights, read_old_weights
 from .checkpoint.old_pickle import UnsupportedFile, read_state
 from .checkpoint.report import LayerRecord, Report
-from .checkpoint.weight_files import renamer
+from .checkpoint.weight_files import renamer, spellings
 from .configuration.post_training import PostTrainingQuantConfig
 from .conversion.int8.group import WORDS
 from .conversion.sites import NARROWEST_TABLE, Site, find_sites
@@ -66,14 +66,13 @@ def load_old(name: str, path: Path, config: Any, build: Build, hub_options: dict
 
 def _install_all(source: str, model: Any, old: OldWeights) -> None:
     own = {name: names for _, names in parameters_with_names(model) for name in names}
-    rename, base = renamer(model), f"{model.base_model_prefix}."
+    rename = renamer(model)
     matched, kinds = {}, {NUMBER.sub("", name) for name in own}
     for stored_name in old.linears | old.tables:
-        renamed = rename(stored_name)
-        spellings = renamed, renamed.removeprefix(base), base + renamed
-        if name := next((each for each in spellings if each in own), None):
+        names = spellings(model, rename(stored_name))
+        if name := next((each for each in names if each in own), None):
             matched[name] = stored_name
-        elif any(NUMBER.sub("", each) in kinds for each in spellings):  # A head of another task is passed over.
+        elif any(NUMBER.sub("", each) in kinds for each in names):  # A head of another task is passed over.
             raise ValueError(f"{source} is damaged: it stores {stored_name}, but config.json has fewer layers.")
     for name, stored_name in matched.items():
         holders = [find_holder(model, each) for each in own[name] if each == name or each not in matched]

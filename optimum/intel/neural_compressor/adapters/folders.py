@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ..checkpoint.weight_files import find_file
+from ..model_files import download_options
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -36,7 +37,7 @@ def add_saved_adapter(model: Any, name: str, hub_options: dict[str, Any]) -> Any
     """As `load_adapter`, which only warns of a wrong tensor, and in Transformers 5.5 loses `modules_to_save`."""
     import peft
 
-    options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
+    options = download_options(hub_options)
     config = peft.PeftConfig.from_pretrained(name, **options)
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise ValueError(f"{name} is a learnt prompt: load its base model, then use PeftModel.from_pretrained.")

@@ -25,7 +25,7 @@ from .limits import check_size
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
-from .weight_files import is_optional, renamer
+from .weight_files import is_optional, renamer, spellings
 
 
 class Reader:
@@ -97,12 +97,10 @@ class Reader:
         """Each stored name, with the names of its parameter in this model."""
         own = {name: names for _, names in parameters_with_names(model) for name in names}
         rename = renamer(model)
-        base = f"{model.base_model_prefix}."
         matched = {}
         for stored_name in self.manifest.weights:
             renamed = rename(stored_name)  # A later Transformers may call the module something else.
-            spellings = [stored_name, renamed, renamed.removeprefix(base), base + renamed]
-            if name := next((name for name in spellings if name in own), None):
+            if name := next((name for name in (stored_name, *spellings(model, renamed)) if name in own), None):
                 matched[stored_name] = own[name]
             elif _is_saved_class(model):
                 raise self._damaged(f"it stores {stored_name}, which the model of config.json does not have")
@@ -176,9 +174,8 @@ class Reader:
         return files
 
     def _read_json(self, name: str) -> dict[str, Any] | None:
-        if not (
-            path := self.folder / name
-        ).exists():  # From the Hub, Transformers fetches only the files that it knows.
+        path = self.folder / name
+        if not path.exists():  # From the Hub, Transformers fetches only the files that it knows.
             return None
         try:
             return {**json.loads(path.read_bytes())}

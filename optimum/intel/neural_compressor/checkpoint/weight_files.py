@@ -62,6 +62,12 @@ def renamer(model: Any) -> Callable[[str], str]:
     return lambda name: reduce(lambda key, rule: rule.rename_source_key(key)[0], rules, name)
 
 
+def spellings(model: Any, name: str) -> tuple[str, str, str]:
+    """A file may hold a model's body alone, or with a head."""
+    base = f"{model.base_model_prefix}."
+    return name, name.removeprefix(base), base + name
+
+
 def is_optional(key: str) -> bool:
     return bool(OPTIONAL_WEIGHTS.search(key))
 

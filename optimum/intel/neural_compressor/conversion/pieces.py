@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ..checkpoint.tensors import from_tensors, to_tensors
-from ..kernels.matrix import Matrix
+from ..kernels.matrix import FetchedMatrix, Matrix
 from ..weight import QuantizedWeight, Scheme
 from .journal import Tensors
 from .sites import Site
@@ -56,17 +56,8 @@ class Piece:
         )
 
 
-class ShelvedMatrix(Matrix):
+class ShelvedMatrix(FetchedMatrix):
     """A finished weight that waits on disk. Only a model that runs a block more than once still calls it."""
 
     def __init__(self, fetch: Callable[[], Matrix], site: Site) -> None:
-        self.fetch, self.outputs, self.inputs, self.device = fetch, site.outputs, site.inputs, site.device
-
-    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return self.fetch().linear(x, bias)
-
-    def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.fetch().rows(ids)
-
-    def dequantize(self) -> torch.Tensor:
-        return self.fetch().dequantize()
+        super().__init__(fetch, site.outputs, site.inputs, site.device)

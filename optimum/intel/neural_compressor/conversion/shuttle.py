@@ -1,6 +1,7 @@
 """Calibrating on a GPU that can't hold the model: a weight goes there for its turn, and no longer."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from ..kernels.backends import move
 from ..kernels.devices import CPU
-from ..kernels.matrix import Matrix, PackedMatrix
+from ..kernels.matrix import FetchedMatrix, PackedMatrix
 from ..weight import QuantizedWeight
 
 Cargo = TypeVar("Cargo")
@@ -51,24 +52,13 @@ class Shuttle:
         self.kept = None
 
 
-class VisitingMatrix(Matrix):
+class VisitingMatrix(FetchedMatrix):
     """A finished weight that waits in the CPU's memory."""
 
     def __init__(self, waiting: PackedMatrix, shuttle: Shuttle) -> None:
-        self.waiting, self.shuttle = waiting, shuttle
-        self.outputs, self.inputs, self.device = waiting.outputs, waiting.inputs, shuttle.device
-
-    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return self._brought().linear(x, bias)
-
-    def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._brought().rows(ids)
-
-    def dequantize(self) -> torch.Tensor:
-        return self._brought().dequantize()
+        fetch = partial(shuttle.bring, waiting, partial(move, waiting, shuttle.device))
+        super().__init__(fetch, waiting.outputs, waiting.inputs, shuttle.device)
+        self.waiting = waiting
 
     def unpack(self) -> QuantizedWeight:
         return self.waiting.unpack()
-
-    def _brought(self) -> Matrix:
-        return self.shuttle.bring(self, lambda: move(self.waiting, self.device))

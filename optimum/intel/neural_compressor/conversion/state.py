@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn.layers import find_holder, parameters_with_names
+from ..nn.layers import find_holder, parameters_with_names, set_tied
 from ..nn.tensor import MatrixTensor
 
 
@@ -42,8 +42,7 @@ def cast(model: nn.Module, dtype: torch.dtype, keep: set[int] | frozenset[int] =
     for parameter, names in parameters_with_names(model):
         if parameter.is_floating_point() and parameter.dtype != dtype and id(parameter) not in keep:
             cast = nn.Parameter(parameter.to(dtype), parameter.requires_grad)
-            for name in names:
-                setattr(*find_holder(model, name), cast)
+            set_tied(model, names, cast)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if buffer.is_floating_point() and dtype == torch.float32:
             setattr(*find_holder(model, name), buffer.float())
@@ -54,8 +53,7 @@ def relocate(model: nn.Module, device: torch.device, keep: set[int] | frozenset[
     for parameter, names in parameters_with_names(model):
         if parameter.device != device and id(parameter) not in keep:
             moved = nn.Parameter(parameter.to(device), parameter.requires_grad)
-            for name in names:
-                setattr(*find_holder(model, name), moved)
+            set_tied(model, names, moved)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         setattr(*find_holder(model, name), buffer.to(device))
 

@@ -12,7 +12,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from ..nn.layers import find_holder, parameters_with_names, run_experts_one_by_one
+from ..nn.layers import parameters_with_names, run_experts_one_by_one, set_tied
 from .probe import probe
 from .sites import find_sites
 from .state import cast
@@ -50,8 +50,7 @@ def read_on_demand(model: Any) -> None:
                 parameter.read = read
             else:
                 loaded = nn.Parameter(read().clone(), parameter.requires_grad)
-                for name in names:
-                    setattr(*find_holder(model, name), loaded)
+                set_tied(model, names, loaded)
 
 
 @torch.no_grad()

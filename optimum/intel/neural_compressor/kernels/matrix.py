@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +85,22 @@ class Matrix(ABC):
         """The float values, for an operation that has no kernel."""
         say_once(f"{operation} has no kernel for a packed weight, and runs on a temporary float copy.")
         return self.dequantize()
+
+
+class FetchedMatrix(Matrix):
+    """Stands for a matrix that is kept elsewhere, and asks for it at each use."""
+
+    def __init__(self, fetch: Callable[[], Matrix], outputs: int, inputs: int, device: torch.device) -> None:
+        self.fetch, self.outputs, self.inputs, self.device = fetch, outputs, inputs, device
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.fetch().linear(x, bias)
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.fetch().rows(ids)
+
+    def dequantize(self) -> torch.Tensor:
+        return self.fetch().dequantize()
 
 
 class PackedMatrix(Matrix):

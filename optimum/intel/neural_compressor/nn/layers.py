@@ -73,6 +73,12 @@ def find_holder(model: nn.Module, parameter_name: str) -> Holder:
     return model.get_submodule(module_name), name
 
 
+def set_tied(model: nn.Module, names: Iterable[str], tensor: torch.Tensor) -> None:
+    """Makes `tensor` the parameter or buffer of each name."""
+    for name in names:
+        setattr(*find_holder(model, name), tensor)
+
+
 def parameters_with_names(model: nn.Module) -> list[tuple[Any, list[str]]]:
     """Each parameter once, with all of its names: a tied one has several."""
     found: dict[int, tuple[Any, list[str]]] = {}

@@ -11,7 +11,7 @@ from accelerate.utils import get_balanced_memory
 from torch import nn
 
 from ..kernels.devices import CPU, accelerators, find_device
-from .layers import find_holder, parameters_with_names
+from .layers import parameters_with_names, set_tied
 from .tensor import MatrixTensor
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -49,8 +49,7 @@ class Placement:
         for tensor, names, device in targets:
             moved = tensor.detach().to(device)
             moved = nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
-            for name in names:
-                setattr(*find_holder(model, name), moved)
+            set_tied(model, names, moved)
         named = {name: "cpu" if device == CPU else device for name, device in places.items()}
         with _sized_stand_ins(model):  # Accelerate would copy what it is shown, and take the CPU for a store.
             dispatch_model(model, named, "cpu", skip_keys=getattr(model, "_skip_keys_device_placement", None))
@@ -90,10 +89,8 @@ def _sized_stand_ins(model: nn.Module) -> Iterator[None]:
         for weight, names in packed:
             size = sum(matrix.nbytes for matrix in weight.matrices)  # type: ignore[attr-defined]
             stand_in = nn.Parameter(torch.empty((), dtype=torch.int8, device=weight.device).expand(size), False)
-            for name in names:
-                setattr(*find_holder(model, name), stand_in)
+            set_tied(model, names, stand_in)
         yield
     finally:
         for weight, names in packed:
-            for name in names:
-                setattr(*find_holder(model, name), weight)
+            set_tied(model, names, weight)

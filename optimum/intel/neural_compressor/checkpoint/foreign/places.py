@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from ..weight_files import renamer
+from ..weight_files import renamer, spellings
 
 # The steps of a rule that only stacks experts, or also joins their gate and up layers.
 STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 class Places:
     def __init__(self, model: Any) -> None:
         self.names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        self.rename, self.base = renamer(model), f"{model.base_model_prefix}."
+        self.model, self.rename = model, renamer(model)
         self.rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter)]
 
     def find(self, key: str) -> Place | None:
@@ -41,6 +41,4 @@ class Places:
         return Place(name) if name else None
 
     def _own(self, name: str) -> str | None:
-        return next(
-            (each for each in (name, name.removeprefix(self.base), self.base + name) if each in self.names), None
-        )
+        return next((each for each in spellings(self.model, name) if each in self.names), None)

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import get_checkpoint_shard_files
 
+from ...model_files import download_options
 from ..old_pickle import read_state
 from ..weight_files import WeightFile
 
@@ -20,8 +21,7 @@ def find_shards(name: str, file: WeightFile, hub_options: dict[str, Any]) -> lis
     if file.path.suffix != ".json":
         return [file.path]
     file.check_index()
-    options = {key: value for key, value in hub_options.items() if key != "trust_remote_code"}
-    return list(map(Path, get_checkpoint_shard_files(name, str(file.path), **options)[0]))
+    return list(map(Path, get_checkpoint_shard_files(name, str(file.path), **download_options(hub_options))[0]))
 
 
 def open_store(paths: list[Path], stack: ExitStack) -> Store:
