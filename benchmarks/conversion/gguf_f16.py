@@ -14,4 +14,4 @@ def write_f16(source: Path, path: Path) -> None:
     for parameter in model.parameters():
         if parameter.dim() == 2:
             parameter.data = parameter.data.to(torch.float16)
-    write_gguf(model, Header(model.config, tokenizer=None, stop_ids=[]), path)  # Every engine is given token ids.
+    write_gguf(model, Header(model.config, None, model.generation_config), path)  # Every engine is given token ids.

@@ -68,7 +68,9 @@ def test_offsets_and_the_lowest_8_bit_code_give_our_logits(expected, bits, symme
     codes, zeros = (torch.randint(2**bits, shape, generator=generator) for shape in (layer.weight.shape, groups))
     weight = QuantizedWeight.from_codes(scheme, codes, torch.full(groups, 0.25 / 2**bits).half(), zeros)
     layer.weight = torch.nn.Parameter(MatrixTensor([pack(weight)], torch.float32), requires_grad=False)
-    written = write_gguf(model, Header(model.config, tiny_tokenizer(), []), tmp_path / "model.gguf")
+    written = write_gguf(
+        model, Header(model.config, tiny_tokenizer(), model.generation_config), tmp_path / "model.gguf"
+    )
     assert [each.type for each in written if each.name == "blk.0.ffn_up.weight"] == [expected]
     ids, logits = llama_programs.logits_of(tmp_path / "model.gguf", TEXT, context=256)
     assert relative_error(logits, logits_of(with_weights_of(model, float_model("llama")), ids[None])[0]) < 0.02

@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
         family_of(config)
     model_class, tokenizer = language_model_class(args.model), require_tokenizer(args.model)
     with _refusing(args.model):
-        header = Header(config, tokenizer, _stop_ids(args.model, config))
+        header = Header(config, tokenizer, _generation_config(args.model, config))
     model = load_model(args.model, model_class)
     with _refusing(args.model):
         written = write_gguf(model, header, args.output)
@@ -53,12 +53,9 @@ def _refusing(name: str) -> Iterator[None]:
         raise ValueError(f"{name} can't be written as GGUF: {error}.") from error
 
 
-def _stop_ids(name: str, config: Any) -> list[int]:
+def _generation_config(name: str, config: Any) -> GenerationConfig:
     has_own = find_file(name, GENERATION_CONFIG_NAME) is not None
-    ids = (
-        GenerationConfig.from_pretrained(name) if has_own else GenerationConfig.from_model_config(config)
-    ).eos_token_id
-    return [ids] if isinstance(ids, int) else list(ids or ())
+    return GenerationConfig.from_pretrained(name) if has_own else GenerationConfig.from_model_config(config)
 
 
 def _summary(written: list[Any]) -> list[str]:
