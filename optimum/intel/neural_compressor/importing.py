@@ -75,6 +75,8 @@ def import_model(
         stored_as = description.format(store)
         contents = ForeignReader(empty, store, stored_as, wanted.rounding).read()
     wanted.imported_from = stored_as.name
+    if unused := ", ".join(contents.unused):
+        say_once(f"{name} holds weights that {type(empty).__name__} does not use, and that it will not save: {unused}.")
     model = _assemble(name, empty, contents, build, hub_options)
 
     sites = find_sites(model)

@@ -37,6 +37,7 @@ def test_a_folder_gives_the_logits_of_its_tool_on_the_native_path_without_that_t
     assert error_of(load(name, **EXACT), name) < EXACT_TOLERANCE
     # One has a float layer, and the other scales on its inputs.
     assert any("layer by layer" in notice for notice in notices()) == (name in ("gptq_v2_mixed", "inc_awq"))
+    assert not any("does not use" in notice for notice in notices())
 
 
 def test_scales_that_awq_left_on_the_inputs_are_saved_copied_and_merged_into(tmp_path, notices):
@@ -155,12 +156,16 @@ def test_a_branch_on_the_hub_loads(hub, tmp_path):
     )
 
 
-def test_a_packed_head_is_no_longer_tied_to_its_float_embedding(tmp_path):
+def with_a_packed_head(tmp_path):
     with tensors_of(folder := copy_of("awq", tmp_path)) as tensors:
         for part in ("qweight", "qzeros", "scales"):
             width = 48 if part == "scales" else 6
             tensors[f"lm_head.{part}"] = tensors[f"model.layers.0.self_attn.q_proj.{part}"][:, :width].clone()
-    load(folder).save_pretrained(tmp_path / "saved")
+    return folder
+
+
+def test_a_packed_head_is_no_longer_tied_to_its_float_embedding(tmp_path):
+    load(with_a_packed_head(tmp_path)).save_pretrained(tmp_path / "saved")
     model = INCModelForCausalLM.from_pretrained(tmp_path / "saved")
     assert torch.equal(
         model.lm_head.weight.dequantize(), model.model.layers[0].self_attn.q_proj.weight.dequantize()[:48]
@@ -192,3 +197,17 @@ def test_a_float_model_with_a_config_saved_beside_it_stays_float(float_folder, t
 def test_the_options_of_importing_are_refused_for_a_float_model(float_folder):
     with pytest.raises(ValueError, match="embedding_bits is for a model that another tool quantized"):
         load(float_folder, embedding_bits=16)
+
+
+def test_weights_that_the_model_does_not_use_are_named(tmp_path, notices):
+    with tensors_of(folder := copy_of("awq", tmp_path)) as tensors:
+        tensors |= {key: torch.ones(4) for key in ("mtp.0.norm.weight", "mtp.fc.weight", "model.layers.0.gain")}
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    assert error_of(load(folder, **EXACT), "awq") < EXACT_TOLERANCE
+    (notice,) = notices()
+    assert notice.endswith("that it will not save: model.layers.0.gain, mtp.")
+
+
+def test_a_packed_head_that_the_class_does_not_have_is_named(tmp_path, notices):
+    INCModel.from_pretrained(with_a_packed_head(tmp_path), **EXACT)
+    assert any(notice.endswith("that it will not save: lm_head.") for notice in notices())

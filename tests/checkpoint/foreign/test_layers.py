@@ -14,14 +14,14 @@ from optimum.intel.neural_compressor.weight import BITS, FLOAT_TYPES, Scheme
 from tests.weights import random_weight
 
 
-def random_layer(choose, widths, may_order=True):
+def random_layer(choose, widths, may_order=True, lowest_zero=0):
     torch.manual_seed(choose.randrange(2**30))
     bits, inputs, outputs = choose.choice(widths), choose.choice([32, 96, 160]), choose.choice([8, 24, 32])
     group_size, symmetric = choose.choice([-1, 8, 16, 32, 48, 64, 128]), choose.random() < 0.3
     group_of = torch.arange(inputs) // (inputs if group_size == -1 else group_size)
     group_of = group_of[torch.randperm(inputs)] if may_order and choose.random() < 0.5 else group_of
     shape = (outputs, int(group_of.max()) + 1)
-    codes, zeros = torch.randint(2**bits, (outputs, inputs)), torch.randint(2**bits, shape)
+    codes, zeros = torch.randint(2**bits, (outputs, inputs)), torch.randint(lowest_zero, 2**bits, shape)
     zeros = torch.full(shape, 2 ** (bits - 1)) if symmetric else zeros
     scales = torch.randn(shape).to(choose.choice(FLOAT_TYPES))
     values = (codes - zeros[:, group_of]) * scales.float()[:, group_of]
@@ -47,7 +47,8 @@ def gptq_tensors(layer, less=0, padded=False):
 
 
 def gptq(choose):
-    layer, version = random_layer(choose, (2, 3, 4, 8)), choose.choice(["gptq", "gptq_v2"])
+    version = choose.choice(["gptq", "gptq_v2"])
+    layer = random_layer(choose, (2, 3, 4, 8), lowest_zero=int(version == "gptq"))
     return layer, {"quant_method": "gptq", "checkpoint_format": version}, gptq_tensors(layer, int(version == "gptq"))
 
 
@@ -66,7 +67,7 @@ def awq(choose):
 
 
 def auto_round(choose):
-    layer, less = random_layer(choose, (2, 3, 4, 8)), choose.randrange(2)
+    layer = random_layer(choose, (2, 3, 4, 8), lowest_zero=(less := choose.randrange(2)))
     override = {"layer": {"bits": layer.bits, "group_size": layer.group_size}, "head": {"bits": 16}}
     settings = {"quant_method": "auto-round", "packing_format": "auto_round" + ":auto_gptq" * less}
     return layer, settings | {"bits": 4, "group_size": 32, "extra_config": override}, gptq_tensors(layer, less)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tests.checkpoint.foreign.samples import (
-    EXACT,
     as_shards,
     copy_of,
     json_of,
@@ -118,10 +117,15 @@ def test_random_damage_is_an_error_that_names_the_folder_or_does_no_harm(name, t
     assert count_refusals(run, copy_of(name, tmp_path), damages, cases=16) >= 8
 
 
-def test_zero_points_that_tools_store_differently_are_told_of_if_the_tool_is_not_named(tmp_path, notices):
-    load("gptq_v1_act_order", **EXACT)
-    assert not notices()
+def test_zero_points_that_tools_store_differently_are_refused_if_the_tool_is_not_named(tmp_path):
     with json_of((folder := copy_of("gptq_v1_act_order", tmp_path)) / "config.json") as config:
         del config["quantization_config"]["meta"]
-    load(folder, **EXACT)
-    assert "zero points of 0" in notices()[0]
+    with pytest.raises(ValueError, match=r"can't be imported: .*zero points of 0"):
+        load(folder)
+
+
+def test_act_order_without_the_order_is_an_error(tmp_path):
+    with tensors_of(folder := copy_of("gptq_v1_act_order", tmp_path)) as tensors:
+        del tensors[f"{DOWN}.g_idx"]
+    with pytest.raises(ValueError, match=r"down_proj.*g_idx is missing"):
+        load(folder)

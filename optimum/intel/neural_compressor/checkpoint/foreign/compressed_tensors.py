@@ -11,7 +11,7 @@ import torch
 from ...weight import BITS, FLOAT_TYPES, WHOLE_ROW, QuantizedWeight, pack_bits, unpack_bits
 from ..old_pickle import UnsupportedFile
 from .codes import as_stream, assemble, words_for
-from .layer import Format, Layout, StoredLayer, choose_layout, require, section, sections
+from .layer import Format, Layout, StoredLayer, choose_layout, read_version, require, section, sections
 
 FORMATS = (None, "pack-quantized", "int-quantized", "naive-quantized")
 WEIGHT_PARTS = ("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
@@ -36,10 +36,9 @@ def compressed_tensors_format(settings: Mapping[str, Any]) -> Format:
         raise UnsupportedFile("it has a transform_config, which rotates the inputs of layers")
     described = sections(settings, "config_groups")
     groups = [_read_group(each) for each in described if each.get("weights")]
-    version = tuple(map(int, re.findall(r"\d{1,9}", str(settings.get("version")))[:2]))
     rounds = any(each.get(kind) for each in described for kind in ("input_activations", "output_activations"))
     note = "its own rounding of activations is not used" if rounds or settings.get("kv_cache_scheme") else None
-    read = partial(_read, groups, version < FIRST_WITHOUT_PADDING)
+    read = partial(_read, groups, read_version(settings.get("version")) < FIRST_WITHOUT_PADDING)
     return Format("compressed-tensors", read, "weight_scale", (*WEIGHT_PARTS, *ACTIVATION_PARTS), note=note)
 
 

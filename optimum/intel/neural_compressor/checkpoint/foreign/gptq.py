@@ -5,15 +5,14 @@ qweight is int32 [inputs * bits / 32, outputs], qzeros int32 [groups, outputs * 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from ...notices import say_once
-from ...weight import FLOAT_TYPES, QuantizedWeight, unpack_bits
+from ...weight import FLOAT_TYPES, QuantizedWeight
 from .codes import as_stream, assemble, words_for
 from .layer import Format, Layout, StoredLayer, choose_layout, require, section, sections
+from .zero_points import Convention, convention_of, exact
 
 # GPTQModel stores 5 to 7 bits in planes, with the same shapes.
 WIDTHS = (2, 3, 4, 8)
@@ -21,20 +20,13 @@ FLOAT_WIDTHS = (16, 32)
 PARTS = ("qzeros", "scales", "g_idx")
 
 
-class Zeros(Enum):
-    """Version 1 stores one less than the zero point, and tools differ in what they make of 0."""
-
-    EXACT = auto()
-    WRAPPED = auto()  # It becomes the highest code.
-    BORROWED = auto()  # One subtraction for a whole word: it also takes one from its neighbour.
-    UNKNOWN = auto()  # Read as WRAPPED.
-
-
 @dataclass(frozen=True)
 class GptqTensors:
     layouts: list[Layout]
-    zeros: Zeros
-    is_symmetric: bool = False  # The config says so of every layer.
+    convention: Convention
+    # The config says these of every layer.
+    is_symmetric: bool = False
+    is_ordered: bool = False
     padded: bool = False
 
     def __call__(self, layer: StoredLayer) -> QuantizedWeight:
@@ -51,21 +43,17 @@ class GptqTensors:
         zeros = layer.take("qzeros", (groups, words_for(outputs, bits, self.padded)), torch.int32)
         zero_points = self._zero_points(as_stream(zeros, bits, outputs, self.padded), bits, outputs)
         words = as_stream(words.T, bits, inputs, self.padded)
-        return assemble(layout, inputs, words, scales.T, zero_points.T, layer.tensors.get("g_idx"))
+        group_of = layer.take("g_idx") if self.is_ordered and groups > 1 else layer.tensors.get("g_idx")
+        return assemble(layout, inputs, words, scales.T, zero_points.T, group_of)
 
     def _zero_points(self, words: torch.Tensor, bits: int, outputs: int) -> torch.Tensor:
-        if self.zeros == Zeros.BORROWED and 32 % bits == 0:
-            ones = sum(1 << shift for shift in range(0, 32, bits))
-            values = unpack_bits((words.long() + ones).int(), bits, outputs)
-        else:
-            values = unpack_bits(words, bits, outputs) + int(self.zeros != Zeros.EXACT) & 2**bits - 1
-        if self.zeros == Zeros.UNKNOWN and not values.all():
-            say_once(
-                "this GPTQ model has zero points of 0, which each tool stores in its own way, and does not name its "
-                "tool. Those beside them may be off by one: compare it with the float model (optimum-cli inc evaluate)."
+        values = self.convention(words, bits, outputs)
+        if bits == 3 and outputs > 32 and not values[:, 32:].any():
+            raise ValueError("only 32 of its outputs have zero points, as GPTQModel 1.8 and 1.9 wrote them at 3 bits")
+        if self.is_symmetric and (first := int(values[0, 0])) != 2 ** (bits - 1) and bool((values == first).all()):
+            raise ValueError(
+                f"its symmetric zero points are all {first}, so its config names the wrong version of GPTQ"
             )
-        if self.is_symmetric and any(bool((values == 2 ** (bits - 1) + step).all()) for step in (-1, 1)):
-            raise ValueError("its zero points are all off by one, so its config names the wrong version of GPTQ")
         return values
 
 
@@ -73,16 +61,18 @@ def gptq_format(settings: Mapping[str, Any]) -> Format:
     require(settings, "is_marlin_format", None, False)
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     if require(settings, key, None, "gptq", "gptq_v2") == "gptq_v2":
-        name, zeros = "GPTQ v2", Zeros.EXACT
-    else:
-        is_gptqmodel = "gptqmodel" in str(section(settings, "meta").get("quantizer")).lower()
-        name, zeros = "GPTQ", Zeros.BORROWED if is_gptqmodel else Zeros.UNKNOWN
-    return with_gptq_tensors(name, settings, zeros)
+        return with_gptq_tensors("GPTQ v2", settings, is_exact=True)
+    return with_gptq_tensors("GPTQ", settings)
 
 
-def with_gptq_tensors(name: str, settings: Mapping[str, Any], zeros: Zeros) -> Format:
-    is_symmetric = all(each.get("sym") is True for each in _schemes(settings))
-    return Format(name, GptqTensors(read_layouts(settings, WIDTHS), zeros, is_symmetric), "qweight", PARTS)
+def with_gptq_tensors(name: str, settings: Mapping[str, Any], is_exact: bool = False) -> Format:
+    """`is_exact` says that zero points are stored as they are, as in version 2."""
+    layouts, schemes = read_layouts(settings, WIDTHS), _schemes(settings)
+    is_symmetric = all(each.get("sym") is True for each in schemes)
+    is_static = settings.get("static_groups") or section(settings, "meta").get("static_groups")
+    is_ordered = not is_static and all(each.get("desc_act") is True for each in schemes)
+    convention = exact if is_exact else convention_of(settings)
+    return Format(name, GptqTensors(layouts, convention, is_symmetric, is_ordered), "qweight", PARTS)
 
 
 def read_layouts(settings: Mapping[str, Any], widths: tuple[int, ...]) -> list[Layout]:

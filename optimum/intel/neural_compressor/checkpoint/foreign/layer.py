@@ -1,5 +1,6 @@
 """What the readers of all formats are given, and what they give."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -81,6 +82,12 @@ def section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
 def sections(settings: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     outer = section(settings, key)
     return [section(outer, name) for name in outer]
+
+
+def read_version(given: Any) -> tuple[int, ...]:
+    """The numbers that it starts with: (6, 1, 0) for "6.1.0-dev", and () if there are none."""
+    found = re.match(r"\d{1,9}(\.\d{1,9})*", str(given))
+    return tuple(map(int, found[0].split("."))) if found else ()
 
 
 def require(settings: Mapping[str, Any], key: str, *supported: Any) -> Any:

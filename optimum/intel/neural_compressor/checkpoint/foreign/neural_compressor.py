@@ -8,8 +8,9 @@ import torch
 
 from ...weight import BITS, FLOAT_TYPES, InputScales, QuantizedWeight
 from ..old_pickle import UnsupportedFile
-from .gptq import PARTS, GptqTensors, Zeros
+from .gptq import PARTS, GptqTensors
 from .layer import Format, Layout, StoredLayer, require, section
+from .zero_points import wrapped
 
 FP8_SCALE = "scale_bf16_to_fp8"
 INTEGERS = {"int": None} | {f"int{bits}": bits for bits in BITS}
@@ -43,7 +44,7 @@ def per_layer_format(settings: Mapping[str, Any]) -> Format:
 
 
 def _format(layouts: list[Layout]) -> Format:
-    read_tensors = GptqTensors(layouts, Zeros.WRAPPED, padded=True)
+    read_tensors = GptqTensors(layouts, wrapped, padded=True)
 
     def read(layer: StoredLayer) -> QuantizedWeight:
         tensors = dict(layer.tensors)

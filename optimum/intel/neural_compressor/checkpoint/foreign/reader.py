@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from .store import Store
 class Contents:
     packed: dict[str, MatrixTensor]  # By the model's names.
     floats: dict[str, torch.Tensor]  # By the model's names too, but for those that Transformers must convert or judge.
+    unused: list[str]  # By the folder's names.
 
 
 class ForeignReader:
@@ -54,7 +56,17 @@ class ForeignReader:
         packed = {name: self._read_weight(name, layers) for name, layers in sources.items()}
         floats = dict(self._read_floats(loose, packed))
         check_size(self.model, sum(tensor.numel() for tensor in floats.values()), set(packed))
-        return Contents(packed, floats)
+        return Contents(packed, floats, self._unused(sources, loose))
+
+    def _unused(self, sources: dict[str, dict[Place, str]], loose: dict[str, Place | None]) -> list[str]:
+        """Such as a head of another task, or layers that predict further tokens. A module stands for all in it."""
+        taken = {layer for layers in sources.values() for layer in layers.values()}
+        # Older models stored in each block some buffers that are now held once.
+        buffers = {name.rpartition(".")[2] for name, _ in self.model.named_buffers()} - {"weight", "bias"}
+        used = {key for key in self.store if loose.get(key) or key.rpartition(".")[0] in taken}
+        needed = {prefix for key in used for prefix in _prefixes(key)}
+        unused = [key for key in self.store.keys() - used if key.rpartition(".")[2] not in buffers]
+        return sorted({next((each for each in _prefixes(key) if each not in needed), key) for key in unused})
 
     def _check_names(self) -> None:
         known = {self.format.marker, *self.format.parts, "bias"}
@@ -140,6 +152,10 @@ class ForeignReader:
             if place == Place(place.name) and tensor.shape != parameter.shape:
                 raise ValueError(f"{key} is {list(tensor.shape)}, but config.json makes it {list(parameter.shape)}")
             yield (place.name if place == Place(place.name) else key), tensor
+
+
+def _prefixes(key: str) -> Iterator[str]:
+    return accumulate(key.split("."), "{}.{}".format)
 
 
 @contextmanager
