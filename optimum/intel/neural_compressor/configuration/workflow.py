@@ -14,7 +14,7 @@ from .pruning import PRUNING_TYPES, WeightPruningConfig
 from .pruning_plan import PATTERN_LOCK, SPARSE_GPT
 from .values import read_choice, read_count
 from .weight_only import INCWeightQuantizationConfig
-from .yaml_keys import read_keys
+from .workflow_file import read_keys
 
 AWARE = "QuantizationAwareTraining"
 APPROACHES = {"PostTrainingStatic": "static", "PostTrainingDynamic": "dynamic", AWARE: "qat"}
@@ -65,7 +65,7 @@ class Workflow:
     test_file: str | None = None
     text_columns: list[str] | None = None
     label_column: str | None = None
-    labels: list[Any] | None = None
+    labels: list[str] | None = None
     max_seq_length: int = 128
     pad_to_max_length: bool = True
     overwrite_cache: bool = False  # Text is tokenized anew with either value.
