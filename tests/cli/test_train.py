@@ -88,6 +88,22 @@ def test_a_recipe_can_quantize_without_training(train, settings, rounding):
     assert first_matrix().rounding == rounding and not list(Path("out").glob("checkpoint-*"))
 
 
+def test_the_columns_are_printed_and_each_line_of_a_test_file_is_predicted(train, notices):
+    Path("b.csv").write_text("id,Kritik,label,label_text\n" + "".join(f'7,"{t}",{n},so {n}\n' for t, n in ROWS))
+    Path("c.csv").write_text("terrible\nwell worth a second look\n")
+    Path("d.csv").write_text("Kritik\nwell worth a second look\n")
+    settings = ["train_file=b.csv", "max_steps=1", "do_predict=true", "accuracy_only=true", "max_seq_length=9"]
+    assert train(*settings, "test_file=c.csv").out.splitlines()[:3] == [
+        "Train: 8 examples of b.csv: text from 'Kritik', label from 'label'; not used: 'id', 'label_text'.",
+        "Validation: 8 examples of a.tsv: no header, text from '1', label from '2'.",
+        "Test: 2 examples of c.csv: no header, text from '1'.",
+    ]
+    assert len(Path("out/predictions.txt").read_text().splitlines()) == 2
+    assert "optimum-inc: 8 of the 8 examples of b.csv are cut to 9 tokens." in notices()
+    table(train(*settings, "test_file=d.csv", "overwrite_output_dir=true"))
+    assert len(Path("out/predictions.txt").read_text().splitlines()) == 1
+
+
 def test_a_stopped_recipe_resumes(train):
     settings = ["quantization=true", "quantization_approach=qat", "max_steps=2", "save_steps=1", "accuracy_only=true"]
     table(train(*settings))
@@ -150,7 +166,7 @@ def test_a_teacher_must_be_trained_and_is_never_overwritten(train, folders):
     [
         ("", "key: value"),
         ("a: [", "is not YAML"),
-        ("seed: 1\nseed: 2", "a second time in line 2"),
+        ("seed: 1\nseed: 2", "duplicate key in line 2 (seed: 2)"),
         ("a: !!python/name:os.getcwd", "is not YAML"),
     ],
 )

@@ -4,6 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from optimum.intel.neural_compressor.text.files import read_file
 from optimum.intel.neural_compressor.text.windows import token_windows
 
 A, B = "The river rose, and fast", "The café moved up the hill"
@@ -38,6 +39,9 @@ def save(tmp_path):
         ("titled.csv", f'Our report,\n\nid,review\n1,"{A}"\n2,{B}\n'),
         ("indexed.csv", f',review\n0,"{A}"\n1,{B}\n'),
         ("joined.csv", f'id,text\n1,"{A}"\nid,text\n2,{B}\n'),
+        ("declared.csv", f"sep=;\ntext\n{A}\n{B}\n"),
+        ("unnamed.csv", f'0,1\n"{A}",pos\n{B},neg\n'),
+        ("snake-case.csv", f"review_body\n{A}\n{B}\n"),
         ("one-column.csv", f"text\n{A}\n{B}\n"),
         ("bare-lines.csv", f"{A}\n{B}\n"),
         ("no-header.csv", f'"{A}",pos\n{B},neg\n'),
@@ -49,6 +53,67 @@ def test_every_way_to_save_the_same_rows_reads_the_same(text_of, save, name, con
     if windows_style:
         content = "\ufeff" + content.replace("\n", "\r\n")
     assert text_of(save(name, content)) == f"{A}\n\n{B}"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.tsv", "a.json", "a.jsonl"])
+def test_files_from_excel_and_windows_are_read(text_of, save, notices, name, encoding):
+    text = "The café by the river was “very naïve” and it cost us €5 to get in"
+    content = text if name == "a.txt" else f'{{"text": "{text}"}}\r\n' if "json" in name else f"text\r\n{text}\r\n"
+    assert text_of(save(name, content.encode(encoding))) == text
+    assert ["cp1252" in notice for notice in notices()] == [True] * (encoding == "cp1252")
+
+
+def test_utf8_is_read_however_many_control_characters_it_has(save):
+    log = f"\x1b[32m{B}\x1b[0m\n" * 9
+    assert "".join(read_file(save("a.txt", log))) == log
+
+
+def test_utf8_is_read_far_behind_a_start_of_ascii_and_other_bytes_there_are_refused(save):
+    start = f"{A}\n".encode() * 50_000
+    assert "".join(read_file(save("a.txt", start + B.encode()))).endswith(B)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        list(read_file(save("a.txt", start + B.encode("cp1252"))))
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["terrible", "go away", "terrible\t0", "terrible\tawful", "terrible\t", "content\t7", "nice, content", "2024"],
+)
+def test_a_file_without_a_header_loses_no_line(save, first):
+    ending = "" if "\t" not in first else "\t1" if first[-1].isdigit() else "\tgood"
+    lines = [first, B + ending, B + " again" + ending, B + " at last" + ending]
+    assert ["\t".join(row.values()) for row in read_file(save("a.tsv", "\n".join(lines)))] == lines
+
+
+@pytest.mark.parametrize(
+    ("header", "lines"),
+    [
+        (["Kommentar", "Sterne"], [f"{B},4", f"{B},5"]),
+        (["Kommentar", "Stimmung"], [f"{B},gut", f"{B},schlecht"] * 4 + [f"{B},Gut ", f"{B},SCHLECHT"]),
+        (["Kommentar", "Sterne"], [f"{B},2.5E-01", f"{B},1e3"]),
+        (["Kommentar", "Sterne"], [f"{B},#DIV/0!", *[f"{B},4"] * 9]),
+        (["Frage", "Antwort"], [f"{B},{B}"]),
+    ],
+)
+def test_a_header_of_unknown_names_is_told_by_the_columns_below_and_named(save, notices, header, lines):
+    rows = list(read_file(save("a.csv", "\n".join([",".join(header), *lines]))))
+    assert (list(rows[0]), len(rows)) == (header, len(lines))
+    assert f"the header {header[0]!r}, {header[1]!r}" in notices()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.csv", f"Our report\nid,text\n1,{B}", "'Our report' above its header"),
+        ("a.csv", f"text\n{B}\ntext\n{B}", "repeats its header"),
+        ("a.csv", f"Kommentar\n{B}", "'Kommentar' in"),
+        ("a.json", json.dumps({"preface": A, "data": [B]}), "'preface' is not used"),
+    ],
+)
+def test_what_is_left_out_of_a_file_or_is_in_doubt_is_named(text_of, save, notices, name, content, said):
+    text_of(save(name, content))
+    assert said in notices()[0]
 
 
 def test_parquet_is_read_without_leaving_files(text_of, tmp_path):
@@ -95,8 +160,11 @@ def test_the_end_of_a_large_file_is_never_reached(plain_tokenizer, save, name):
         *((f"empty.{suffix}", "", "no text") for suffix in ("txt", "csv", "tsv", "json", "jsonl")),
         ("blank.txt", " \n" * 50, "no text"),
         ("header.csv", "id,text\n", "no text"),
-        ("latin.txt", B.encode("latin-1"), "not UTF-8"),
-        ("wide.csv", "text\nriver".encode("utf-16-le"), "not UTF-8"),
+        ("russian.txt", "Река поднялась, и город переехал выше".encode("cp1251"), "looks like cp1251"),
+        ("japanese.csv", "text\n川が増水して、町は丘の上に移りました".encode("cp932"), "looks like cp932"),
+        ("binary.txt", bytes(range(256)), "bytes that are not utf-8"),
+        ("titled.csv", f"Our report\ntext\n{B}\n", "not clear whether 'text' is its header"),
+        ("twice.csv", f"text,text\n{B},{B}\n", r"not clear which of the columns 'text', 'text \(2\)'"),
         ("ragged.csv", f"id,text\n1,{B}\n2,{A}\n", "line 3 is malformed"),
         ("unclosed.csv", f'id,text\n1,"{A}\n', "line 2 is malformed"),
         ("a.jsonl", '"the river"\n{"text": ', "line 2 is not JSON"),

@@ -15,6 +15,7 @@ from optimum.intel.neural_compressor import (
     INCWeightQuantizationConfig,
     convert_to_quantized_model,
 )
+from optimum.intel.neural_compressor.conversion.int8.batches import Batches
 from optimum.intel.neural_compressor.text.media import read_media, samples_at
 from optimum.intel.neural_compressor.weight import Rounding
 from tests.conversion.int8.kinds import input_scales, matrix, noise, vit, whisper
@@ -51,6 +52,34 @@ def test_every_form_of_the_same_texts_gives_the_same_ranges(bert, quantize, tmp_
         model = quantize(bert, data, arguments=arguments, recipes=PLAIN)
         torch.testing.assert_close(ranges(model), expected, rtol=1e-3, atol=0)
         assert model.quantization_report.calibration_samples == 3
+
+
+@pytest.mark.parametrize(
+    ("dataset", "said"),
+    [
+        ([{"input_ids": [3, 4], "idx": 1, "label": 0}], "does not use 'idx', 'label', only 'input_ids'."),
+        (DataLoader([{"input_ids": torch.tensor([3, 4]), "labels": 0}]), "does not use 'labels', only 'input_ids'."),
+        ([(torch.tensor([3, 4]), torch.tensor([1, 0]))], "only the first of a row's 2 items, as input_ids."),
+        (["the river " * 200], "only the first 126 tokens of a longer text."),
+        ("a.tsv", "does not use 'question', only 'sentence'."),
+    ],
+)
+def test_what_a_row_holds_and_calibration_leaves_out_is_named(bert, notices, tmp_path, monkeypatch, dataset, said):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.tsv").write_text(f"question\tsentence\n{TEXTS[0]}\t{TEXTS[1]}\n")
+    bert.name_or_path = str(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    Batches(bert, dataset, 1)(bert)
+    (notice,) = notices()
+    assert notice.endswith(said)
+
+
+def test_what_stands_beside_a_sound_is_named(notices, tmp_path):
+    model = whisper()
+    model.name_or_path = str(tmp_path)
+    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(tmp_path)
+    Batches(model, [{"audio": {"array": np.ones(800), "sampling_rate": 16000}, "sentence": "Hello."}], 1)
+    assert notices() == ["optimum-inc: calibration does not use 'sentence', only 'audio'."]
 
 
 def test_calibration_sampling_size_limits_the_rows(bert, rows, quantize):

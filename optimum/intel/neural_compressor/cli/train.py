@@ -31,6 +31,9 @@ def run(args: Namespace) -> None:
     arguments = _arguments(workflow, output)
     models = Models(workflow)
     task = Task(workflow, models, arguments.per_device_eval_batch_size, arguments.seed)
+    if not arguments.process_index:
+        for split, examples in task.splits.items():
+            print(f"{split.capitalize()}: {examples}", flush=True)
     set_seed(arguments.seed)
     before, teacher = models.student(task.labels), models.teacher()
     if not workflow.int8:

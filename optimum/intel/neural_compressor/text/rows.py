@@ -1,15 +1,18 @@
 """Turns rows of any kind into pieces of text and lists of token ids."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import torch
 
-from .columns import choose_column, words
+from ..notices import say_once
+from .columns import UnusedColumns, choose_column, is_filled, listed, words
 from .tokenizer import well_formed
 
 _SAMPLE_ROWS = 100
+_BESIDE_A_CHAT = ("tools", "documents")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -27,7 +30,7 @@ def is_one_row(dataset: Any) -> bool:
 def pieces(rows: Iterator[Any], tokenizer: Any, column: str | None) -> Iterator[str | list[int]]:
     """Neighbouring strings are parts of one text, in which a blank line separates the rows."""
     separator = ""
-    for value in _values(rows, column):
+    for value in _values(rows, tokenizer, column):
         for piece in _flatten(value, tokenizer):
             if tokenizer is None and isinstance(piece, str) and piece.strip():
                 raise ValueError("it holds text, and there is no tokenizer. Pass `tokenizer`, or rows of token ids.")
@@ -38,26 +41,43 @@ def pieces(rows: Iterator[Any], tokenizer: Any, column: str | None) -> Iterator[
                 separator = "\n\n"
 
 
-def _values(rows: Iterator[Any], column: str | None) -> Iterator[Any]:
+def _values(rows: Iterator[Any], tokenizer: Any, column: str | None) -> Iterator[Any]:
     """The text cell of each dict row, and other rows as they are."""
-    name = None
+    name, unused = None, UnusedColumns("reading the dataset's text")
     for row in rows:
         if isinstance(row, Mapping) and row:
             sample = [row, *islice(rows, 0 if column is None and "input_ids" in row else _SAMPLE_ROWS)]
-            name = choose_column([item for item in sample if isinstance(item, Mapping)], column)
+            records = [item for item in sample if isinstance(item, Mapping)]
+            name = choose_column(records, column)
+            unused.note(records, {key for record in records for key in _used(record, name, tokenizer)})
             rows = chain(sample, rows)
             break
         yield row
     for row in rows:
         if not isinstance(row, Mapping):
             yield row
-        elif name not in row:  # some writers leave out the key of a null, but other text must not vanish
-            if any(words(cell) >= 3 for cell in row.values()):
-                raise ValueError(f"a row has {list(row)} but no {name!r}. Give all rows the same text column.")
-        elif name == "input_ids" and row.get("attention_mask") is not None:
+            continue
+        used = _used(row, name, tokenizer)
+        # Some writers leave out the key of a null, but other text must not vanish.
+        if name not in row and any(words(cell) >= 3 for cell in row.values()):
+            raise ValueError(f"a row has {list(row)} but no {name!r}. Give all rows the same text column.")
+        unused.note([row], used)
+        if "attention_mask" in used[1:]:
             yield _Masked(row[name], row["attention_mask"])
+        elif used[1:]:
+            yield _chat_tokens(row[name], tokenizer, {key: row[key] for key in used[1:]})
         else:
-            yield row[name]
+            yield row.get(name)
+
+
+def _used(row: Mapping[Any, Any], name: Any, tokenizer: Any) -> list[Any]:
+    """The column of text, and then those that go with it."""
+    cell, beside = row.get(name), []
+    if name == "input_ids" and name in row:
+        beside = ["attention_mask"]
+    elif isinstance(cell, list | tuple) and cell and isinstance(cell[0], Mapping):
+        beside = [key for key in _BESIDE_A_CHAT if _template_reads(tokenizer, key)]
+    return [name, *(key for key in beside if key != name and is_filled(row.get(key)))]
 
 
 class _Masked:
@@ -72,7 +92,10 @@ class _Masked:
 def _flatten(value: Any, tokenizer: Any) -> Iterator[str | list[int]]:
     if isinstance(value, list | tuple) and value and torch.is_tensor(value[0]):
         # A row or a batch of (inputs, labels) differs from a list of rows in its type or its depth.
-        value = value[0] if isinstance(value, tuple) or value[0].ndim == 2 else [row.tolist() for row in value]
+        is_one = isinstance(value, tuple) or value[0].ndim == 2
+        if is_one and len(value) > 1:
+            say_once(f"the dataset's rows have {len(value)} items, of which only the first is used, as token ids.")
+        value = value[0] if is_one else [row.tolist() for row in value]
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str):
@@ -82,7 +105,7 @@ def _flatten(value: Any, tokenizer: Any) -> Iterator[str | list[int]]:
             yield _checked([token for token, kept in zip(ids, mask, strict=True) if kept])
     elif isinstance(value, list | tuple) and value:
         if isinstance(value[0], Mapping):
-            yield _chat_tokens(value, tokenizer)
+            yield _chat_tokens(value, tokenizer, {})
         elif isinstance(value[0], int):
             yield _strip_padding(_checked(list(value)), getattr(tokenizer, "pad_token_id", None))
         else:
@@ -117,18 +140,28 @@ def _strip_padding(ids: list[int], pad: int | None) -> list[int]:
     return ids[kept[0] : kept[-1] + 1] if kept else []
 
 
-def _chat_tokens(turns: Sequence[Any], tokenizer: Any) -> list[int]:
+def _template_reads(tokenizer: Any, key: Any) -> bool:
+    return str(key) in str(getattr(tokenizer, "chat_template", None) or "")
+
+
+def _chat_tokens(turns: Sequence[Any], tokenizer: Any, beside: Mapping[str, Any]) -> list[int]:
     chat = []
     for turn in turns:
         if isinstance(turn, Mapping) and {"from", "value"} <= turn.keys():
-            turn = {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+            rest = {key: cell for key, cell in turn.items() if key not in ("from", "value")}
+            turn = rest | {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
         if not isinstance(turn, Mapping) or "role" not in turn or not {"content", "tool_calls"} & turn.keys():
             raise ValueError(f"{turn!r:.60} is not a turn of a chat. Give each turn a 'role' and a 'content'.")
         chat.append(turn)
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError("it holds chats, which need a tokenizer with a chat template. Pass one, or plain text.")
+    filled = {str(key) for turn in chat for key, cell in turn.items() if is_filled(cell)} - {"role", "content"}
+    if unused := sorted(key for key in filled if not _template_reads(tokenizer, key)):
+        say_once(f"the chat template does not use {listed(unused)} of the dataset's turns.")
     try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
+        # A table holds tools as JSON, since their schemas differ.
+        beside = {key: json.loads(cell) if isinstance(cell, str) else cell for key, cell in beside.items()}
+        text = tokenizer.apply_chat_template(chat, tokenize=False, **beside)
     except Exception as error:  # a template is a program, and raises what it likes
         raise ValueError(f"the chat template refused a chat ({error}). Correct it, or pass plain text.") from error
     return tokenizer(well_formed(text), add_special_tokens=False, verbose=False)["input_ids"]

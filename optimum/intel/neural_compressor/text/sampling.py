@@ -4,12 +4,13 @@ import heapq
 import os
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from .columns import is_filled
 from .files import read_file
 from .media import media_files, read_media
 from .sources import describe, first_line, is_hub_name
@@ -35,10 +36,12 @@ def local_rows(source: str | os.PathLike[str], count: int | None, seed: int) -> 
     if path.is_dir():
         return [read_media(file) for file in _drawn(media_files(path), count, seed)]
     with _naming(source):
-        rows = _drawn(_file_rows(path), count, seed)
+        rows = _drawn(file_rows(path), count, seed)
         if not rows:
             raise ValueError("it is empty.")
-    names = dict.fromkeys(name for row in rows for name in row)
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    # A delimiter at the end of each line makes no column.
+    names = [name for name in names if not str(name).isdigit() or any(is_filled(row.get(name)) for row in rows)]
     rows = [{name: row.get(name) for name in names} for row in rows]
     for name in names if path.suffix.lower() in (".csv", ".tsv") else ():  # Labels must be numbers to be collated.
         for pattern, kind in ((_WHOLE, int), (_DECIMAL, float)):
@@ -73,8 +76,9 @@ def as_dataset(rows: list[dict[str, Any]]) -> Any:
         raise ValueError(f"The rows make no table, since a column holds values of several kinds: {error}") from error
 
 
-def _file_rows(path: Path) -> Iterator[dict[str, Any]]:
-    rows = read_file(path, None)
+def file_rows(path: Path, expected: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    """All of them in order, each as a dict."""
+    rows = read_file(path, expected)
     if path.suffix.lower() in (".txt", ".md"):
         yield from ({"text": line} for line in _lines(rows) if line.strip())
         return

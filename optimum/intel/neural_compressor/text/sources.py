@@ -36,7 +36,7 @@ def read(dataset: Any, column: str | None) -> Generator[Any, None, None]:
     if isinstance(dataset, str | os.PathLike):
         path = os.path.expanduser(dataset)
         if os.path.exists(path):
-            yield from read_file(Path(path), column)
+            yield from read_file(Path(path), [] if column is None else [column])
         elif isinstance(dataset, str) and is_hub_name(dataset):
             yield from _stream_from_hub(dataset)
         else:

@@ -22,6 +22,7 @@ from .pruning.technique import percent_of_zeros
 from .ranks import whole
 from .saving import save_final
 from .technique import Batch, Inputs, Run, Technique
+from .unused_columns import NamesUnusedColumns
 from .verbs import Verbs
 
 # The module and class of each. They are imported when used.
@@ -33,7 +34,7 @@ TECHNIQUES = {
 TRAINERS_MARK = b"<!-- This model card has been generated automatically"
 
 
-class INCTrainer(Verbs, CheckpointingTrainer):
+class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
     """The configs take effect at `train()`. `save_model` writes the compressed model; checkpoints stay float."""
 
     def __init__(

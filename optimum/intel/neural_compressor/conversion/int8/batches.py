@@ -11,6 +11,8 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
+from ...notices import say_once
+from ...text.columns import UnusedColumns
 from ...text.tokenizer import context_length
 from .raw import Preparer, named_rows
 
@@ -38,7 +40,10 @@ class Batches:
         self.model, self.collate, self.remove_unused_columns = model, collate, remove_unused_columns
         self.is_batched = isinstance(dataset, DataLoader)
         self.batch_size = 1 if self.is_batched else batch_size
-        self.prepare = Preparer(model)
+        # Labels only give a loss, except that a decoder's inputs are made from them.
+        self.unused_labels = LABELS[:2] if _has_decoder(model) and "labels" in self.taken else LABELS
+        self.unused = UnusedColumns("calibration")
+        self.prepare = Preparer(model, self.unused)
         if isinstance(dataset, str | os.PathLike):
             dataset = named_rows(dataset, limit or USUAL_SAMPLES, seed, model)
         elif isinstance(dataset, Mapping):
@@ -92,12 +97,19 @@ class Batches:
             if self.collate:
                 return row
             # A bare input, or one with its label.
-            return {self.taken[0]: row[0] if isinstance(row, list | tuple) and torch.is_tensor(row[0]) else row}
+            if isinstance(row, list | tuple) and row and torch.is_tensor(row[0]):
+                if len(row) > 1:
+                    say_once(f"calibration uses only the first of a row's {len(row)} items, as {self.taken[0]}.")
+                row = row[0]
+            return {self.taken[0]: row}
         if not self.remove_unused_columns:
             return dict(row)
         if not row.keys() & set(self.taken) - set(LABELS):
             raise self._wrong_columns(list(row))
-        return {name: value for name, value in row.items() if name in self.taken or name in LABELS}
+        kept = {name: value for name, value in row.items() if name in self.taken or name in LABELS}
+        # A collator may make labels into a decoder's inputs.
+        self.unused.note([row], kept if self.collate else kept.keys() - set(self.unused_labels))
+        return kept
 
     def _stacked(self, rows: list[dict[str, Any]]) -> Iterator[dict[str, torch.Tensor]]:
         """Rows of one shape go together, so nothing needs padding."""
@@ -111,11 +123,10 @@ class Batches:
     def _inputs(self, row: Any) -> dict[str, Any]:
         if not isinstance(row, Mapping):
             raise ValueError(f"data_collator must return a dict of the model's inputs, not {type(row).__name__}.")
-        # Labels only give a loss, except that a decoder's inputs are made from them.
-        unused = LABELS[:2] if _has_decoder(self.model) and "labels" in self.taken else LABELS
-        inputs = {name: value for name, value in row.items() if name not in unused and value is not None}
+        inputs = {name: value for name, value in row.items() if name not in self.unused_labels and value is not None}
         if not inputs or inputs.keys() - set(self.taken):
             raise self._wrong_columns([name for name in inputs or row if name not in self.taken])
+        self.unused.note([row], inputs)
         return inputs
 
     def _checked(self, batch: Any) -> dict[str, Any]:

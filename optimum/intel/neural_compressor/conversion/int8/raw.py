@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from ...text.columns import choose_column
+from ...notices import say_once
+from ...text.columns import UnusedColumns, choose_column, listed
 from ...text.media import samples_at
 from ...text.sampling import hub_dataset, is_local, local_rows
 from ...text.tokenizer import context_length, find_tokenizer, well_formed
@@ -28,9 +29,10 @@ def named_rows(source: str | os.PathLike[str], count: int, seed: int, model: Any
         column = choose_column(rows, None)
     except ValueError as error:
         raise ValueError(
-            f"It is not clear which of the columns {', '.join(rows[0])} of {source} holds the text: make the model's "
+            f"It is not clear which of the columns {listed(rows[0])} of {source} holds the text: make the model's "
             "inputs with the preprocess_function of get_calibration_dataset."
         ) from error
+    UnusedColumns(f"calibration on {source}").note(rows, [column])
     texts = [row[column] for row in rows if row[column] and str(row[column]).strip()]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError(f"The column {column} of {source} holds something other than text.")
@@ -38,8 +40,8 @@ def named_rows(source: str | os.PathLike[str], count: int, seed: int, model: Any
 
 
 class Preparer:
-    def __init__(self, model: Any) -> None:
-        self.model, self.main = model, getattr(model, "main_input_name", None)
+    def __init__(self, model: Any, unused: UnusedColumns) -> None:
+        self.model, self.main, self.unused = model, getattr(model, "main_input_name", None), unused
 
     def __call__(self, row: Any) -> Any:
         """Rows that are the model's inputs already, or that we can't make into them, come back as they are."""
@@ -59,12 +61,18 @@ class Preparer:
 
     def _cell(self, row: Any, columns: tuple[str, ...]) -> Any:
         is_raw = isinstance(row, Mapping) and self.main not in row
-        return next((row[name] for name in columns if is_raw and name in row), row)
+        if (name := next((name for name in columns if is_raw and name in row), None)) is None:
+            return row
+        self.unused.note([row], [name])
+        return row[name]
 
     def _text(self, text: str) -> dict[str, Any]:
         # Two short of the context, since some encoders number their positions from 2.
         length = min(LONGEST_TEXT, (context_length(self.model) or LONGEST_TEXT + 2) - 2)
-        return dict(self._tokenizer(well_formed(text), truncation=True, max_length=length))
+        text = well_formed(text)
+        if len(self._tokenizer(text, truncation=True, max_length=length + 1)["input_ids"]) > length:
+            say_once(f"calibration uses only the first {length} tokens of a longer text.")
+        return dict(self._tokenizer(text, truncation=True, max_length=length))
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -62,10 +62,15 @@ def find_labels(examples: Examples | None, given: Sequence[Any] | None, head: li
     if len(spellings) < 2:
         raise ValueError(f"All examples of {examples.source} have the same label.")
     (_, most), *_, (rarest, least) = Counter(map(_plain, examples.labels)).most_common()
+    if most == 1 and len(spellings) > COMMON:
+        raise ValueError(
+            f"Each example of {examples.source} has a label of its own, as ids and notes do. "
+            "Give the column of labels as label_column, or if that is meant, list them all as `labels`."
+        )
     if least == 1 and most >= COMMON:
         raise ValueError(
             f"Only one example of {examples.source} has the label {spellings[rarest]!r}. "
-            "If that is meant, list all labels as `labels`."
+            "If that is meant, list all labels as `labels`. If it is the column's name, give it as label_column."
         )
     ordered = sorted(spellings)
     names = [f"{label:.0f}" if isinstance(label, float) else spellings[label] for label in ordered]

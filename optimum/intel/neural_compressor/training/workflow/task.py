@@ -6,6 +6,7 @@ import torch
 from transformers import DataCollatorWithPadding
 
 from ...configuration.workflow import Workflow
+from ...notices import say_once
 from ...text.tokenizer import well_formed
 from ..technique import Inputs
 from .examples import Examples, read_examples
@@ -27,7 +28,7 @@ class Task:
         self.length = min(workflow.max_seq_length, longest)
 
         wanted = {"train": workflow.needs_training_data, "validation": workflow.do_eval, "test": workflow.do_predict}
-        splits = {split: read_examples(workflow, split) for split, is_wanted in wanted.items() if is_wanted}
+        self.splits = splits = _read_splits(workflow, [split for split, is_wanted in wanted.items() if is_wanted])
         if len({len(examples.texts) for examples in splits.values()}) > 1:
             raise ValueError("Some of the data has pairs of texts, and some single ones: give text_columns.")
         labelled = splits.get("train") or splits.get("validation")
@@ -69,8 +70,20 @@ class Task:
     def _rows(self, examples: Examples | None) -> Rows:
         if examples is None:
             return []
-        texts = ([well_formed(text) for text in column] for column in examples.texts)
+        texts = [[well_formed(text) for text in column] for column in examples.texts]
+        longer = self.tokenizer(*texts, truncation=True, max_length=self.length + 1)["input_ids"]
+        if cut := sum(len(ids) > self.length for ids in longer):
+            say_once(f"{cut:,} of the {len(longer):,} examples of {examples.source} are cut to {self.length} tokens.")
         padding = "max_length" if self.workflow.pad_to_max_length else False
         columns = dict(self.tokenizer(*texts, truncation=True, max_length=self.length, padding=padding))
         columns |= {"labels": self.labels.encode(examples)} if examples.labels else {}
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _read_splits(workflow: Workflow, names: list[str]) -> dict[str, Examples]:
+    """The columns of the first one with a header are looked for in the others."""
+    splits: dict[str, Examples] = {}
+    for name in names:
+        named = (each.columns for each in splits.values() if each.columns and each.columns.has_header)
+        splits[name] = read_examples(workflow, name, next(named, None))
+    return splits
