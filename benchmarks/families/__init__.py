@@ -1,0 +1,1 @@
+"""Holds one model of each family against its target for speed."""

@@ -1,0 +1,86 @@
+from argparse import Namespace
+
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+from benchmarks.families import decoders, pretrained, workloads
+from benchmarks.families.figures import markdown
+from benchmarks.families.shapes import LLAMA, SHAPES, Shape
+from benchmarks.runners.ours import stored_bytes
+from optimum.intel.neural_compressor import INCModelForCausalLM
+from tests.tiny import logits_of, tiny_config, tiny_model, tiny_tokenizer
+
+SIZES = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+TINY_LLAMA = Shape("tiny", "llama", SIZES)
+TABLE = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32, "global_head_dim": 32}
+TINY_GEMMA = Shape("tiny", "gemma4_text", SIZES | TABLE | {"layer_types": ["sliding_attention", "full_attention"]})
+
+
+@pytest.fixture
+def options(tmp_path):
+    return Namespace(work_dir=tmp_path, remake=False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"), [(LLAMA, 1.24), (SHAPES["lfm2"], 1.17), (SHAPES["qwen3.5"], 1.88), (SHAPES["gemma4"], 4.63)]
+)
+def test_a_shape_has_as_many_weights_as_the_real_text_model(shape, billions):
+    assert round(decoders.skeleton(shape.config()).num_parameters() / 1e9, 2) == billions
+
+
+@pytest.mark.parametrize("shape", [TINY_LLAMA, TINY_GEMMA])
+def test_each_layer_of_a_random_model_is_loaded_as_a_copy_of_its_own(shape, options):
+    model = INCModelForCausalLM.from_pretrained(decoders.convert(shape, options))
+    matrices = [module.weight.matrices[0] for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
+    assert len({id(matrix) for matrix in matrices}) == len(matrices) >= 14
+    assert {matrix.scheme.bits for matrix in matrices} == {4}
+    assert model.dtype == torch.float32 and 0.1 < logits_of(model).std() < 10
+
+
+def test_a_table_counts_as_read_only_where_it_is_the_head(options):
+    folder = decoders.convert(TINY_GEMMA, options)
+    codes, scales = 512 * 64, 512 * 2
+    per_layer_table, second_scales_of_head = codes + scales, scales
+    unread = stored_bytes(folder) - decoders.bytes_read(TINY_GEMMA.config(), folder)
+    assert unread == per_layer_table + second_scales_of_head
+
+
+def test_a_prompt_counts_two_operations_for_each_weight_but_the_heads():
+    attention, mlp = 64 * (64 + 32 + 32 + 64), 3 * 64 * 128
+    assert decoders.prompt_operations(TINY_LLAMA.config()) == 2 * 2 * (attention + mlp)
+
+
+def test_decode_is_held_against_the_bandwidth_and_a_prompt_against_llamas_operations(options):
+    folder, config = decoders.convert(TINY_LLAMA, options), TINY_LLAMA.config()
+    as_fast_as_llama = decoders.prompt_operations(LLAMA.config()) / decoders.prompt_operations(config)
+    trials = {
+        TINY_LLAMA.title: Namespace(decode_rates=[3, 8], prompt_rates=[as_fast_as_llama, 1]),
+        LLAMA.title: Namespace(decode_rates=[1, 1], prompt_rates=[1, 2]),
+    }
+    found = decoders.figures(trials, TINY_LLAMA, folder, bandwidth=10 * decoders.bytes_read(config, folder))
+    assert [figure.ratio for figure in found] == pytest.approx([0.8, 0.5])
+
+
+class ScriptedWorker:
+    def __init__(self, *turns):
+        self.turns = iter(turns)
+
+    def call(self, method):
+        return dict(zip((workloads.FIRST_TOKEN, workloads.DECODE), next(self.turns), strict=True))
+
+
+def test_each_part_counts_at_its_best_round_after_the_warm_up_and_stands_beside_its_target():
+    workers = {"float32": ScriptedWorker((1, 1), (6, 18), (7, 16)), "ours": ScriptedWorker((1, 1), (3, 2), (2, 4))}
+    text = markdown(pretrained.figures(pretrained.ROWS["smolvlm"], pretrained.best_turns(workers, rounds=2)))
+    assert "decode | 2,000.00 ms | float32, 16,000.00 ms | 8.00 x | 8.00 x | yes |" in text
+    assert "first token | 2,000.00 ms | float32, 6,000.00 ms | 3.00 x | 4.00 x | no |" in text
+
+
+def test_a_model_that_would_stop_early_still_writes_every_token(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    model = tiny_model("t5", AutoModelForSeq2SeqLM, decoder_start_token_id=0)
+    model.generation_config.eos_token_id = list(range(tiny_config("t5").vocab_size - 1))
+    seconds = workloads.translate(model, tmp_path)()
+    assert 0 < seconds[workloads.FIRST_TOKEN] + 47 * seconds[workloads.DECODE] <= seconds[workloads.WHOLE]
