@@ -17,6 +17,7 @@ from benchmarks.llama_programs import TOKEN_MULTIPLE, logits_of, missing_program
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from optimum.intel.neural_compressor.cli import export
 from optimum.intel.neural_compressor.cli.models import weight_bytes
+from optimum.intel.neural_compressor.model_files import Source
 
 
 @torch.no_grad()
@@ -51,7 +52,7 @@ def main() -> None:
             file = Path(scratch, "model.gguf")
             with contextlib.redirect_stdout(sys.stderr):
                 export.run(argparse.Namespace(model=folder, output=str(file), format="gguf"))
-            sizes = f"{weight_bytes(folder) / 1e6:.1f} | {file.stat().st_size / 1e6:.1f}"
+            sizes = f"{weight_bytes(Source(str(folder))) / 1e6:.1f} | {file.stat().st_size / 1e6:.1f}"
             print(f"| {Path(folder).name} | {sizes} | {measure(folder, file, text):.4f} |", flush=True)
 
 

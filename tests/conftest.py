@@ -27,6 +27,18 @@ def hub(monkeypatch, tmp_path_factory):
         yield hub
 
 
+@pytest.fixture(params=[True, False], ids=["links", "no links"])
+def links(request, monkeypatch):
+    """Whether the file system has hard links. FAT and many network drives don't."""
+
+    def refuse(*args, **kwargs):
+        raise PermissionError("Operation not permitted")
+
+    if not request.param:
+        monkeypatch.setattr(os, "link", refuse)
+    return request.param
+
+
 @pytest.fixture
 def general_path(monkeypatch):
     """Models run their own code, which is exact. tests/runtime holds the native path against that."""

@@ -63,6 +63,12 @@ def cut_short(path, choose):
     return f"{path.name} cut to {kept} bytes"
 
 
+def zero_the_tail(path):
+    """As a download leaves it that took its room first, and then broke off."""
+    content = path.read_bytes()
+    path.write_bytes(content[:-2000].ljust(len(content), b"\0"))
+
+
 def flip_a_bit(path, choose):
     content = bytearray(path.read_bytes())
     content[(place := choose.randrange(len(content)))] ^= 1 << choose.randrange(8)

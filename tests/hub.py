@@ -19,12 +19,13 @@ httpx = importlib.import_module(type(get_session()).__module__.partition(".")[0]
 class Hub:
     def __init__(self):
         self.files = defaultdict(dict)  # By repository and branch.
-        self.created, self.commits = [], []
+        self.created, self.commits, self.requests = [], [], []
 
     def text(self, repo, name="README.md", branch="main"):
         return self.files[repo, branch][name].decode()
 
     def answer(self, request):
+        self.requests.append(request)
         path = unquote(request.url.path)
         if path == "/api/repos/create":
             self.created.append(asked := json.loads(request.read()))

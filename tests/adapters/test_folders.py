@@ -23,6 +23,24 @@ def everything(way):
     return {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "modules_to_save": ["down_proj"]}
 
 
+def test_a_merged_model_is_not_saved_under_its_adapter(base, tmp_path):
+    base.save_pretrained(tmp_path)
+    (tuned := adapted(load(tmp_path))).save_pretrained(tmp_path)
+    expected = logits_of(tuned)
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        tuned.merge_and_unload().save_pretrained(tmp_path)
+    assert relative_error(logits_of(load(tmp_path)), expected) < 0.02
+
+
+@pytest.mark.parametrize("edit", [('"LORA"', '"lora"'), ('"r": 4', '"r": "4"'), ('"r": 4', '"r": 4,')])
+def test_a_mistake_in_an_edited_config_names_that_file(edit, base, tmp_path):
+    adapted(base).save_pretrained(tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(path.read_text().replace(*edit))
+    with pytest.raises(ValueError, match=r"adapter_config\.json of .* (has a value|is not valid JSON)"):
+        load(tmp_path)
+
+
 def by_load_adapter(base_folder, folder):
     (model := load(base_folder)).load_adapter(str(folder))
     return model
@@ -95,7 +113,16 @@ def test_an_adapter_with_wrong_or_no_weights_is_refused(base, tmp_path):
 def test_a_command_that_is_given_an_adapter_says_to_merge_it(base, tmp_path):
     adapted(base).save_pretrained(tmp_path)
     with pytest.raises(FileNotFoundError, match="is an adapter: merge it"):
-        generate.run(Namespace(model=str(tmp_path), prompt="Why?", max_new_tokens=1, device="cpu"))
+        generate.run(
+            Namespace(
+                revision=None,
+                trust_remote_code=False,
+                model=str(tmp_path),
+                prompt="Why?",
+                max_new_tokens=1,
+                device="cpu",
+            )
+        )
 
 
 def test_a_learnt_prompt_is_sent_to_peft(base, tmp_path):

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.checkpoint.card import add_to_card
 from optimum.intel.neural_compressor.checkpoint.origin import find_origin
+from optimum.intel.neural_compressor.model_files import Source
 from tests.tiny import logits_of, tiny_model
 
 load = INCModelForCausalLM.from_pretrained
@@ -79,12 +80,12 @@ def test_the_licence_is_that_of_the_model_saved_last(float_folder, quantized, tm
 )
 def test_an_odd_card_of_the_source_gives_nothing(header, tmp_path):
     (tmp_path / "README.md").write_text(f"---\n{header}\n---\n")
-    assert find_origin(str(tmp_path)) == {}
+    assert find_origin(Source(str(tmp_path))) == {}
 
 
 def test_a_folder_in_the_hubs_cache_tells_its_name(tmp_path):
     (snapshot := tmp_path / "models--org--base" / "snapshots" / ("0" * 40)).mkdir(parents=True)
-    assert find_origin(str(snapshot)) == {"base_model": "org/base"}
+    assert find_origin(Source(str(snapshot))) == {"base_model": "org/base"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -33,6 +33,22 @@ def test_pushing_again_keeps_the_text_on_the_hub_and_leaves_no_old_weights(hub, 
     assert "model.safetensors" not in hub.files["org/small", "main"]
 
 
+def test_pushing_removes_the_weights_that_would_be_loaded_and_no_others(hub, model):
+    mine = dict.fromkeys(("model_best.safetensors", "model-v1.safetensors", "pytorch_model.bin.bak"), b"mine")
+    hub.files["org/small", "main"] |= mine
+    model.push_to_hub("org/small", max_shard_size="20KB")
+    model.push_to_hub("org/small")
+    weights = {name for name in hub.files["org/small", "main"] if "model" in name}
+    assert weights == {"model.safetensors", *mine}
+
+
+def test_a_model_is_not_pushed_under_an_adapter(hub, model):
+    hub.files["org/small", "main"]["adapter_config.json"] = b"{}"
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        model.push_to_hub("org/small")
+    assert not hub.commits
+
+
 def test_the_name_and_licence_of_a_hub_model_last_through_saving_and_loading(hub, float_folder, tmp_path):
     hub.files["org/base", "main"] = {path.name: path.read_bytes() for path in float_folder.iterdir()}
     hub.files["org/base", "main"]["README.md"] = b"---\nlicense: apache-2.0\nbase_model: org/older\n---\n"

@@ -180,7 +180,7 @@ def test_an_output_that_cannot_be_written_is_refused(refused, float_folder):
     Path("file").touch()
     assert "is a file" in refused(output="file")
     assert "can't be written" in refused(output="file/out")
-    assert "did not save" in refused(output=float_folder)
+    assert "did not quantize" in refused(output=float_folder)
 
 
 def test_a_disk_too_small_for_the_output_is_refused(refused, monkeypatch):

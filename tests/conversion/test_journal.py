@@ -1,14 +1,13 @@
-import json
 import os
 import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save
 
 from optimum.intel.neural_compressor import INCQuantizer, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.conversion import journal, methods
@@ -62,17 +61,6 @@ def test_a_run_goes_on_from_its_last_finished_block_and_gives_the_same_bytes(opt
     assert resumed == quantize(tmp_path / "unbroken", **options)
 
 
-def test_a_run_that_version_0_1_left_unfinished_goes_on(blocks, tmp_path):
-    with pytest.raises(KeyboardInterrupt):
-        quantize(tmp_path / "out")
-    settings = tmp_path / "out.unfinished" / journal.SETTINGS_FILE
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"the version of optimum-inc": "0.1.0"}))
-    for path in settings.parent.glob(journal.PIECE_FILES):
-        path.write_bytes(save(load(path.read_bytes())))  # Without a checksum.
-    resumed = quantize(tmp_path / "out")
-    assert blocks == [0, 1, 1] and resumed == quantize(tmp_path / "unbroken")
-
-
 KILLED = """
 import os, pathlib, signal, sys
 from optimum.intel.neural_compressor.conversion import journal
@@ -82,6 +70,7 @@ def die_while_writing(tensors, path, metadata):
     save(tensors, path, metadata)
     if any("layers.1" in name for name in tensors):
         os.truncate(path, 100)
+        pathlib.Path(path).with_name(".tmp123").touch()  # safetensors writes to such a name first.
         os.kill(os.getpid(), signal.SIGKILL)
 
 save, journal.save_file = journal.save_file, die_while_writing
@@ -112,13 +101,41 @@ def other_model():
         ({"model": other_model}, "the model's weights"),
     ],
 )
-def test_other_settings_are_refused_and_the_finished_blocks_kept(change, words, blocks, tmp_path):
+def test_an_unfinished_run_with_other_settings_is_neither_used_nor_in_the_way(change, words, blocks, tmp_path, notices):
     with pytest.raises(KeyboardInterrupt):
         quantize(tmp_path / "out")
-    with pytest.raises(ValueError, match=f"out.unfinished holds an unfinished run that differs in: {words}"):
-        quantize(tmp_path / "out", **{name: value() if callable(value) else value for name, value in change.items()})
-    quantize(tmp_path / "out")
-    assert blocks == [0, 1, 1]
+    options = {name: value() if callable(value) else value for name, value in change.items()}
+    other = quantize(tmp_path / "out", **options)
+    assert f"out.unfinished holds an unfinished run that differs in: {words}" in notices()[-1]
+    assert blocks == [0, 1, 0, 1] and os.listdir(tmp_path) == ["out"]
+    assert other == quantize(tmp_path / "unbroken", **options)
+
+
+@pytest.mark.parametrize("bits", [4, 3])
+def test_either_of_two_stopped_runs_goes_on_from_its_own_blocks(bits, blocks, tmp_path):
+    for each in (4, 3):
+        with pytest.raises(KeyboardInterrupt):
+            quantize(tmp_path / "out", bits=each)
+        blocks.clear()
+    blocks += ["stops", "no more"]
+    resumed = quantize(tmp_path / "out", bits=bits)
+    assert blocks[2:] == [1] and resumed == quantize(tmp_path / "unbroken", bits=bits)
+
+
+@pytest.mark.parametrize("shared", ["output", "work_dir"])
+def test_a_second_run_is_refused_while_the_first_is_at_work(shared, tmp_path, monkeypatch):
+    def run_another(block, recipe):
+        monkeypatch.undo()
+        output = tmp_path / ("out" if shared == "output" else "other")
+        with ThreadPoolExecutor() as pool, pytest.raises(BlockingIOError, match="Another run is writing"):
+            pool.submit(quantize, output, other_model(), work_dir=work_dir).result()
+        refused.append(output)
+        return methods.BLOCK_METHODS[recipe.method](block, recipe)
+
+    refused, work_dir = [], tmp_path / "work" if shared == "work_dir" else None
+    for name in list(methods.BLOCK_METHODS):
+        monkeypatch.setitem(methods.BLOCK_METHODS, name, run_another)
+    assert quantize(tmp_path / "out", work_dir=work_dir) == quantize(tmp_path / "alone") and refused
 
 
 def test_a_full_disk_is_named_and_the_finished_blocks_kept(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from optimum.intel.neural_compressor import (
 )
 from optimum.intel.neural_compressor.checkpoint import component, writer
 from optimum.intel.neural_compressor.weight import Rounding
-from tests.damage import change_a_tensor, change_a_value, count_refusals, cut_short
+from tests.damage import change_a_tensor, change_a_value, count_refusals, cut_short, zero_the_tail
 from tests.tiny import relative_error
 
 PROMPTS = ["a cat", "two dogs"]
@@ -324,3 +324,10 @@ def test_a_pushed_pipeline_loads_by_the_line_in_its_card(hub, static):
     assert "library_name: diffusers" in card and all(f"\n{name}:\n" in card for name in ("text_encoder", "unet", "vae"))
     exec(card.split("```")[1].removeprefix("python"), names := {})
     assert torch.equal(draw(names["model"]), draw(static))
+
+
+@pytest.mark.parametrize("part", ["unet", "vae", "text_encoder"])
+def test_int8_and_float_components_have_checksums(part, saved, tmp_path):
+    zero_the_tail(next(shutil.copytree(saved, tmp_path / "copy").glob(f"{part}/*.safetensors")))
+    with pytest.raises(ValueError, match=f"{part} is damaged"):
+        INCStableDiffusionPipeline.from_pretrained(tmp_path / "copy")

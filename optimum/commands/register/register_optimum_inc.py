@@ -24,6 +24,7 @@ class _Command(BaseOptimumCLICommand):
             if debug:
                 raise
             message = " ".join(str(error).split())
+            message = message.replace("the argument `trust_remote_code=True`", "--trust-remote-code")
             if not isinstance(error, ValueError | OSError | ImportError):
                 message = f"{type(error).__name__}: {message} (OPTIMUM_INC_DEBUG=1 shows where)"
             sys.exit(f"error: {message}")
@@ -43,6 +44,19 @@ def _quiet_transformers() -> None:
 
 def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help="a folder, or a model's name on the Hub")
+    _add_hub_options(parser)
+
+
+def _add_hub_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--revision", help="a branch, tag or commit of the model on the Hub (default: main)")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code that a model or its tokenizer brings"
+    )
+
+
+def _add_reference(parser: ArgumentParser, meaning: str, required: bool = False) -> None:
+    parser.add_argument("--reference", required=required, help=meaning)
+    parser.add_argument("--reference-revision", help="as --revision, for the reference")
 
 
 def _add_device(parser: ArgumentParser, meaning: str = "the model runs there, in bfloat16") -> None:
@@ -108,7 +122,8 @@ class _Evaluate(_Command):
         parser.add_argument(
             "-m", "--model", required=True, nargs="+", action="extend", help="folders, or models' names on the Hub"
         )
-        parser.add_argument("--reference", required=True, help="the float model")
+        _add_hub_options(parser)
+        _add_reference(parser, "the float model", required=True)
         _add_dataset(parser, 8, 512)
         parser.add_argument("--json", action="store_true", help="print JSON, with the cost of every layer")
         parser.add_argument("--plot", metavar="FOLDER", help="draw error by layer and against size (needs matplotlib)")
@@ -118,7 +133,7 @@ class _Benchmark(_Command):
     @staticmethod
     def parse_args(parser: ArgumentParser) -> None:
         _add_model(parser)
-        parser.add_argument("--reference", help="another model to time beside it, such as the float one")
+        _add_reference(parser, "another model to time beside it, such as the float one")
         _add_device(parser)
         parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -129,6 +144,7 @@ class _Train(_Command):
         parser.description = "Quantization-aware training, pruning and distillation of a text classifier."
         parser.add_argument("recipe", help="a YAML file")
         parser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help="in place of the recipe's own")
+        _add_hub_options(parser)
 
 
 class _Export(_Command):

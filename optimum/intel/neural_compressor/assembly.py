@@ -10,7 +10,7 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from .model_files import find_file
+from .model_files import Source, find_file
 from .nn.layers import find_holder, install
 
 # Given config, state_dict and generation_config, it makes the model, and refuses missing weights.
@@ -37,6 +37,7 @@ def build_with_blanks(
     finally:
         logger.removeFilter(quiet)
     model.name_or_path = model.config.name_or_path = name
+    Source.given(name, hub_options).remember(model)
     return model
 
 

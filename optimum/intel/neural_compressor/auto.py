@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from _optimum_inc_hook import after_import
 from .adapters.tensors import load_adapter
 from .adapters.vocabulary import resize_token_embeddings
 from .adapters.wrapping import wrap_peft
-from .checkpoint import limits, narrowing
+from .checkpoint import limits, narrowing, provenance
 from .checkpoint.card import read_notes
 from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
@@ -27,20 +28,23 @@ from .configuration.inc_config import INCConfig
 from .configuration.neural_compressor import is_neural_compressors
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
+from .conversion.buffers import compute_buffers_anew
 from .conversion.configs import check_config, config_from_options, on_device
 from .conversion.convert import quantize_model
 from .conversion.errors import check_float_model
 from .conversion.int8.convert import quantize_int8
 from .conversion.int8.group import STATIC_WORDS
+from .conversion.state import undone_on_error
 from .conversion.stored import ON_DISK, read_on_demand
 from .kernels.backends import staging
 from .kernels.devices import CPU
+from .model_files import Source
 from .nn.compiling import spare_packed_weights
 from .nn.layers import memory_footprint
 from .nn.placement import Placement, place
 from .runtime.attach import attach
 from .saving import METHOD, push_to_hub, save_low_bit
-from .text.tokenizer import find_tokenizer, require_tokenizer
+from .text.tokenizer import require_tokenizer, tokenizer_beside
 
 
 class SavedConfig(QuantizationConfigMixin):
@@ -58,21 +62,15 @@ class SavedConfig(QuantizationConfigMixin):
 
 
 class INCHfQuantizer(HfQuantizer):
-    """Transformers' hooks around loading. It also stays on the model, to remember where the tokenizer is."""
+    """Transformers' hooks around loading. It also stays on the model, with what saving needs."""
 
     is_trainable = True  # Gradients pass through the layers, to adapters and norms.
     is_qat_trainable = True  # Or Trainer would refuse the model, even for evaluation.
     is_compileable = True
     placement: Placement | None = None
     tokenizer: Any = None
-    find_tokenizer: Any = None  # For a loaded model: a tokenizer is large, and only saving needs it.
-    source = ""  # The folder or Hub name that the model came from.
+    was_loaded = False  # From a quantized folder. A model that was quantized in memory has the float one's name.
     notes: Any = None  # For the model card: what has been measured, and how many adapters were merged.
-
-    @property
-    def was_loaded(self) -> bool:
-        """From a quantized folder. A model that was quantized in memory has the float one's name."""
-        return self.find_tokenizer is not None
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -91,11 +89,11 @@ class INCHfQuantizer(HfQuantizer):
         return {"cpu": sys.maxsize}
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
-        # Only the files show which subfolder the model is in.
-        is_local = checkpoint_files and os.path.isdir(model.name_or_path)
-        source = os.path.abspath(os.path.dirname(checkpoint_files[0])) if is_local else model.name_or_path
-        self.source, self.find_tokenizer = source, partial(find_tokenizer, source)
+        (source := provenance.source_in_loading(model, checkpoint_files)).remember(model)
         if isinstance(self.quantization_config, SavedConfig):
+            self.was_loaded = True
+            with suppress(OSError):  # From the Hub, Transformers fetches only the files that it knows.
+                source.find(FACTS_FILE)
             self.reader = Reader(Manifest.from_dict(self.quantization_config.description[OUR_KEY]), checkpoint_files)
             self.reader.hide_weights(model)
 
@@ -104,10 +102,9 @@ class INCHfQuantizer(HfQuantizer):
             del model.config.quantization_config
             if self.quantization_config.use_layer_wise:
                 read_on_demand(model)
-            tokenizer = self.find_tokenizer() if self.quantization_config.tokenizer is None else None
             config = on_device(self.quantization_config, self.placement.first_gpu if self.placement else CPU)
-            quantize_in_place(model, config, tokenizer).hf_quantizer.source = self.source
-            return place(model, self.placement)
+            return place(quantize_in_place(model, config), self.placement)
+        vars(model).pop(provenance.UNUSED, None)  # They are the packed weights.
         reader = self.__dict__.pop("reader")
         try:
             config = config_from_options(reader.manifest.options)
@@ -139,17 +136,27 @@ def quantize_in_place(
     """
     config = check_config(config)
     if isinstance(config.tokenizer, str | os.PathLike):
-        tokenizer = require_tokenizer(config.tokenizer)
+        tokenizer = require_tokenizer(config.tokenizer, **_options_for(config.tokenizer, Source.of(model)))
     elif config.tokenizer is not None:
         tokenizer = config.tokenizer
     elif tokenizer is None:
-        tokenizer = find_tokenizer(getattr(model, "name_or_path", ""))
-    if isinstance(config, PostTrainingQuantConfig):
-        check_float_model(model)
-        report = quantize_int8(model, config.recipe(), calibrate, evaluate, dtype)
-    else:
-        report = quantize_model(model, config.recipe(), tokenizer, dtype)
+        tokenizer = tokenizer_beside(model)
+    check_float_model(model)
+    with undone_on_error(model):
+        # Calibration must see the model that will be loaded.
+        compute_buffers_anew(model, getattr(config.recipe(), "model_dtype", None) or dtype or model.dtype)
+        if isinstance(config, PostTrainingQuantConfig):
+            report = quantize_int8(model, config.recipe(), calibrate, evaluate, dtype)
+        else:
+            report = quantize_model(model, config.recipe(), tokenizer, dtype)
     return finish_quantized(model, config, report, tokenizer)
+
+
+def _options_for(name: str | os.PathLike[str], source: Source) -> dict[str, Any]:
+    """A revision, a subfolder and trust are given for the model's own source. The others hold for any."""
+    if source.name in (os.fspath(name), os.path.abspath(name)):
+        return source.options
+    return Source(token=source.token, cache_dir=source.cache_dir, local_files_only=source.local_files_only).options
 
 
 def finish_quantized(model: Any, config: Any, report: Report | None, tokenizer: Any = None) -> Any:
@@ -159,10 +166,14 @@ def finish_quantized(model: Any, config: Any, report: Report | None, tokenizer: 
     """
     model.eval()
     model.config.dtype = model.dtype
+    compute_buffers_anew(model, model.dtype)
+    unused = provenance.name_unused_weights(model)
+    if report:
+        report.layers += unused
     model.config.quantization_config = SavedConfig(describe_model(model, config.to_dict()))
     quantizer = INCHfQuantizer(model.config.quantization_config)
-    source = model.name_or_path
-    quantizer.tokenizer, quantizer.source = tokenizer, os.path.abspath(source) if os.path.isdir(source) else source
+    quantizer.tokenizer = tokenizer
+    Source.of(model).remember(model)
     _equip(model, quantizer, copy.copy(config), report)
     return model
 
@@ -195,6 +206,7 @@ def register() -> None:
     """
     limits.register()
     narrowing.register()
+    provenance.register()
     after_import("peft", wrap_peft)
     after_import("torch._dynamo.variables.builder", spare_packed_weights)
     register_quantization_config(METHOD)(INCWeightQuantizationConfig)

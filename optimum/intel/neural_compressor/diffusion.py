@@ -16,12 +16,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .auto import finish_quantized
-from .checkpoint.card import CARD_FILE, write_card
+from .checkpoint.card import CARD_FILE
+from .checkpoint.checksums import Verification, add_checksums
 from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options
-from .checkpoint.folder import replacing, write_facts
+from .checkpoint.folder import replacing, write_json
 from .checkpoint.hub import Upload
 from .checkpoint.manifest import FACTS_FILE, is_ours
 from .checkpoint.origin import find_origin
+from .checkpoint.ownership import check_output
 from .checkpoint.report import Report
 from .configuration.int8_recipe import Int8Recipe
 from .configuration.post_training import PostTrainingQuantConfig
@@ -29,8 +31,10 @@ from .configuration.values import read_count
 from .conversion.int8.convert import quantize_int8
 from .conversion.state import give_own_config
 from .kernels.devices import CPU, find_device
+from .model_files import Source
 from .nn.layers import memory_footprint
 from .nn.tensor import MatrixTensor
+from .staging import recover
 
 try:
     diffusers: Any = importlib.import_module("diffusers")  # Its annotations are those of its placeholder classes.
@@ -62,7 +66,11 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
                 folder = _fetch(source, [f"{name}/*"], kwargs)
                 module_class = _module_class(config, folder / name)
                 kwargs[name] = ComponentReader(folder / name, config).load(module_class, _dtype(name, kwargs))
+        given = set(kwargs)
         pipeline = super().from_pretrained(source, **kwargs)
+        for part in sorted(pipeline.components.keys() - given - configs.keys()):  # Int8 ones are checked already.
+            Verification(sorted((folder / part).glob("*.safetensors"))).finish()
+        Source.given(source, kwargs).remember(pipeline)
         return pipeline if device == CPU else pipeline.to(device)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
@@ -81,17 +89,20 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
         return upload.push(self._write)
 
     def _write(self, save_directory: str | os.PathLike[str]) -> None:
-        card = {"origin": find_origin(str(self.name_or_path or "")), "library": "diffusers", "loader": LOADER}
-        modules = [part for part in self.components.values() if isinstance(part, nn.Module)]
-        with replacing(save_directory, sum(map(memory_footprint, modules))) as staged:
-            super().save_pretrained(staged)
-            # diffusers looks the class up in its own package.
-            index = json.loads((staged / self.config_name).read_bytes()) | {"_class_name": "StableDiffusionPipeline"}
-            (staged / self.config_name).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
-            for part_of_card in staged.glob(f"*/{CARD_FILE}"):
+        card = {"origin": find_origin(Source.of(self)), "library": "diffusers", "loader": LOADER}
+        modules = {name: part for name, part in self.components.items() if isinstance(part, nn.Module)}
+        check_output(save_directory)
+        for name in filter(lambda name: _is_quantized(modules[name]), modules):
+            check_output(Path(save_directory, name))  # Float weights are not replaced by quantized ones.
+        with replacing(save_directory, sum(map(memory_footprint, modules.values()))) as draft:
+            super().save_pretrained(draft.folder)
+            index = draft.folder / self.config_name  # diffusers looks the class up in its own package.
+            write_json(index, json.loads(index.read_bytes()) | {"_class_name": "StableDiffusionPipeline"})
+            for part_of_card in draft.folder.glob(f"*/{CARD_FILE}"):
                 part_of_card.unlink()
-            write_facts(staged, card=card)
-            write_card(staged, save_directory)
+            for name in (name for name, module in modules.items() if not _is_quantized(module)):
+                add_checksums(sorted((draft.folder / name).glob("*.safetensors")))
+            draft.facts = {"card": card}
 
     def quantize(
         self,
@@ -177,8 +188,12 @@ def _report_of(name: str, module: nn.Module, report: Report) -> Report:
     return replace(report, float_bytes=float_bytes, layers=layers)
 
 
+def _is_quantized(module: nn.Module) -> bool:
+    return any(isinstance(parameter, MatrixTensor) for parameter in module.parameters())
+
+
 def _finish(module: nn.Module, config: PostTrainingQuantConfig, report: Report) -> None:
-    if not any(isinstance(parameter, MatrixTensor) for parameter in module.parameters()):
+    if not _is_quantized(module):
         module.quantization_report = report  # type: ignore[assignment]
     elif isinstance(module, PreTrainedModel):
         give_own_config(module)
@@ -190,6 +205,7 @@ def _finish(module: nn.Module, config: PostTrainingQuantConfig, report: Report) 
 def _fetch(source: str, patterns: list[str], options: dict[str, Any]) -> Path:
     """A folder with those of the pipeline's files that match. diffusers downloads only the files that it knows."""
     if os.path.isdir(source):
+        recover(Path(source))
         return Path(source)
     hub_options = {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
     try:

@@ -1,7 +1,6 @@
 """Loads a folder that another tool quantized as one of our quantized models."""
 
 import copy
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -92,8 +91,6 @@ def import_model(
     report = Report(stored_size * sum(parameter.numel() for parameter in model.parameters()), layers)
     model = finish_quantized(model, wanted, report, find_tokenizer(name, **hub_options))
     model.model_save_dir = file.path.parent
-    if os.path.isdir(name):  # It may be in a subfolder.
-        model.hf_quantizer.source = os.path.abspath(file.path.parent)
     return model
 
 

@@ -10,14 +10,17 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .adapters.fit import check_fits
-from .adapters.folders import ADAPTER_CONFIG, add_saved_adapter, find_base
+from .adapters.folders import add_saved_adapter, find_base
 from .auto import quantize_in_place
+from .checkpoint.checksums import Verification
 from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
 from .checkpoint.limits import check_settings, check_size
 from .checkpoint.old_pickle import RECIPE_KEY, mentions
+from .checkpoint.ownership import ADAPTER_CONFIG
 from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
 from .configuration.imported import IMPORT_OPTIONS
 from .configuration.inc_config import INCConfig
@@ -31,10 +34,11 @@ from .conversion.team import current_team
 from .importing import find_foreign_weights, import_model
 from .kernels.backends import staging
 from .kernels.devices import CPU
-from .model_files import download_options, find_file
+from .model_files import Source, download_options, find_file
 from .nn.placement import Placement, place
 from .notices import say_once
 from .old_loading import load_old
+from .staging import recover
 from .tasks import architecture_for, blaming_config, build_empty, check_head, pooler_options
 from .text.tokenizer import find_tokenizer
 
@@ -69,7 +73,7 @@ def load_model(
         config = kwargs["config"] = read_config(config, **hub_options)
     else:
         config = read_config(name, **hub_options)
-    model_class = model_class or saved_class(config)
+    model_class = model_class or saved_class(config, Source.given(name, kwargs))
     architecture = architecture_for(model_class, config, kwargs.get("trust_remote_code"))
 
     stored = getattr(config, "quantization_config", None)
@@ -100,6 +104,7 @@ def load_model(
     is_old_int8 = file is not None and is_pickle and (config.dtype == torch.int8 or mentions(file.path, RECIPE_KEY))
     if quantization_config is not None:
         _check_float(name, is_old_int8)
+        Verification(file.shards() if file else ()).finish()
     if file and file.path.name not in USUAL_NAMES and not is_pickle:
         kwargs["config"] = copy.deepcopy(config)
         kwargs["config"].transformers_weights = file_name
@@ -111,8 +116,10 @@ def load_model(
     elif quantization_config is not None:
         model = _load_and_quantize(name, model_class, quantization_config, **kwargs)
     elif stored is None:
+        verification = Verification(file.shards() if file else ())  # The trainer's float models have checksums too.
         with blaming_config(architecture, config):
             model = _load_whole(name, model_class, **kwargs)
+        verification.finish()
     else:
         with staging(placement is not None), blaming_config(architecture, config):
             model = model_class.from_pretrained(name, **pooler_options(architecture, file) | kwargs)
@@ -253,6 +260,8 @@ def _is_too_large(model_class: Any, config: Any, hub_options: dict[str, Any]) ->
 
 
 def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
+    if (folder := Source.given(name, hub_options).folder) and not (folder / "config.json").exists():
+        recover(folder)
     try:
         check_settings(transformers.PretrainedConfig.get_config_dict(name, **download_options(hub_options))[0])
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options)
@@ -268,8 +277,14 @@ def read_config(name: str | os.PathLike[str], **hub_options: Any) -> Any:
         raise ValueError(f"The config.json of {name} can't be read: {cause}") from error
 
 
-def saved_class(config: Any) -> Any:
+def saved_class(config: Any, source: Source | None = None) -> Any:
+    """A class of the model's own code is taken only from a `source` that is trusted."""
     for architecture in config.architectures or ():
+        for auto_class, reference in (getattr(config, "auto_map", None) or {}).items():
+            if source and source.trust_remote_code and str(reference).endswith(f".{architecture}"):
+                own: Any = get_class_from_dynamic_module(reference, source.name, **source.options)
+                own.register_for_auto_class(auto_class)
+                return own
         if model_class := getattr(transformers, architecture, None):
             return model_class
     raise ValueError(f"The task of {config.name_or_path} is not in its config.json: give it with --task.")

@@ -1,11 +1,85 @@
-"""The files of a model, in a folder or on the Hub."""
+"""Where a model came from, and its files there: in a folder or on the Hub."""
 
 import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
-from transformers.utils import cached_file
+from transformers.utils import CONFIG_NAME, cached_file
+
+HUB_NAME = r"(?:\w[\w.-]*/)?\w[\w.-]*"
+IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/|$)")
+ATTRIBUTE = "_optimum_inc_source"
+# By name. They are kept off the models, which may be pickled.
+_tokens: dict[str, str | bool | None] = {}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder or a Hub name, with the options of `from_pretrained` that say which of its files are meant."""
+
+    name: str = ""  # Empty for a model that was made in memory.
+    revision: str | None = None
+    subfolder: str | None = None
+    cache_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    local_files_only: bool | None = None
+    trust_remote_code: bool | None = None
+
+    @classmethod
+    def given(cls, name: str | os.PathLike[str], options: Mapping[str, Any]) -> "Source":
+        """`options` may hold others too."""
+        own = {each.name: options.get(each.name) for each in fields(cls)[1:]}
+        return cls(os.path.expanduser(name), **own)
+
+    @classmethod
+    def of(cls, model: Any) -> "Source":
+        """Of a model that was loaded before this package was imported, only the name is known."""
+        if remembered := getattr(model, ATTRIBUTE, None):
+            return cls(**remembered, token=_tokens.get(remembered["name"]))
+        return cls(str(getattr(model, "name_or_path", None) or ""))
+
+    def remember(self, model: Any) -> None:
+        """As plain values that copies of the model keep, and that still hold after a `chdir` or a new commit."""
+        cache = self.cache_dir and os.path.abspath(os.path.expanduser(self.cache_dir))
+        source = replace(self, subfolder=self.subfolder and str(self.subfolder), cache_dir=cache)
+        if os.path.isdir(self.name):
+            source = replace(source, name=os.path.abspath(self.name))
+        elif may_have_files(self.name):
+            config = f"{source.subfolder}/{CONFIG_NAME}" if source.subfolder else CONFIG_NAME
+            path = try_to_load_from_cache(self.name, config, source.cache_dir, source.revision)
+            if isinstance(path, str) and (cached := IN_HUB_CACHE.search(Path(path).as_posix())):
+                source = replace(source, revision=cached[2])
+        values = asdict(source)
+        if (token := values.pop("token")) is not None:
+            _tokens[source.name] = token
+        vars(model)[ATTRIBUTE] = values
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For a `from_pretrained`."""
+        return {name: value for name, value in vars(self).items() if name != "name" and value is not None}
+
+    @property
+    def folder(self) -> Path | None:
+        """None on the Hub."""
+        return Path(self.name, self.subfolder or "").resolve() if os.path.isdir(self.name) else None
+
+    def find(self, file_name: str) -> Path | None:
+        return find_file(self.name, file_name, **self.options) if may_have_files(self.name) else None
+
+
+def public_name(name: str | None) -> str | None:
+    """The name on the Hub of what `name` stands for. A local path has none, and gives an empty one."""
+    if not name:
+        return name
+    if cached := IN_HUB_CACHE.search(Path(name).as_posix()):
+        return cached[1].replace("--", "/")
+    return name if re.fullmatch(HUB_NAME, name) and not os.path.exists(name) else ""
 
 
 def may_have_files(source: str | os.PathLike[str]) -> bool:

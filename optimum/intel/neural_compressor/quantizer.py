@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from optimum.quantization_base import OptimumQuantizer
 
 from .auto import quantize_in_place
-from .checkpoint.component import float_files, write_component
-from .checkpoint.folder import check_output
+from .checkpoint.component import is_place_in_pipeline, write_component
+from .checkpoint.ownership import check_output
 from .checkpoint.sizes import expected_bytes
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
@@ -89,17 +89,19 @@ class INCQuantizer(OptimumQuantizer):
         _refuse("since a folder's files have fixed names", file_name=file_name)
         _refuse("by INCQuantizer.quantize", **kwargs)
         config = copy.copy(check_config(quantization_config))
-        if isinstance(config, PostTrainingQuantConfig):
-            calibrate = self._calibration(config, calibration_dataset, batch_size, data_collator, remove_unused_columns)
-            self._quantize_int8(config, save_directory, calibrate)
-        else:
-            functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn, "data_collator": data_collator}
-            _refuse("with weight-only quantization", **functions)
-            if not remove_unused_columns:
-                raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
-            self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
-        if (team := current_team()).rank == 0:
-            self._note_error(save_directory)
+        team = current_team()
+        with team.locking(save_directory):
+            if isinstance(config, PostTrainingQuantConfig):
+                data = calibration_dataset, batch_size, data_collator, remove_unused_columns
+                self._quantize_int8(config, save_directory, self._calibration(config, *data))
+            else:
+                functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn}
+                _refuse("with weight-only quantization", **functions, data_collator=data_collator)
+                if not remove_unused_columns:
+                    raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
+                self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
+            if team.rank == 0:
+                self._note_error(save_directory)
         team.wait()
 
     def get_calibration_dataset(
@@ -142,8 +144,9 @@ class INCQuantizer(OptimumQuantizer):
         return Batches(self._original_model, dataset, batch_size, collate, remove_unused, limit, self.seed)
 
     def _quantize_int8(self, config: PostTrainingQuantConfig, folder: str | os.PathLike[str], calibrate: Any) -> None:
-        stale = [] if isinstance(self._original_model, PreTrainedModel) else float_files(self._original_model, folder)
-        check_output(folder, sum(parameter.numel() for parameter in self._original_model.parameters()), stale)
+        original = self._original_model
+        any_model = not isinstance(original, PreTrainedModel) and is_place_in_pipeline(original, folder)
+        check_output(folder, sum(parameter.numel() for parameter in original.parameters()), any_model)
         model, team = _copy_sharing_matrices(self._original_model), current_team()
         if isinstance(model, PreTrainedModel):
             quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)

@@ -3,30 +3,29 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from .checkpoint.companions import copy_companions
+from .checkpoint.folder import Draft, replacing
 from .checkpoint.hub import Upload
 from .checkpoint.origin import find_origin
-from .checkpoint.writer import write_folder
-from .nn.layers import has_adapters
+from .checkpoint.users_files import TOKENIZER_CONFIG
+from .checkpoint.writer import write_weights_and_config
+from .model_files import Source
+from .nn.layers import has_adapters, memory_footprint
+from .notices import say_once
 from .task_names import loader_of
+from .text.tokenizer import save_tokenizer, tokenizer_beside
 
 METHOD = "inc"
 # A shard is in memory whole while it is written.
 USUAL_SHARD, LAYER_WISE_SHARD = "5GB", "500MB"
 
 
-class Preprocessors(NamedTuple):
-    """What is saved beside a model: its tokenizer, and the files of its processor where it came from."""
-
-    tokenizer: Any
-    source: str
-
-    def save_pretrained(self, folder: Path) -> None:
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        copy_companions(self.source, folder)
+def is_quantized_by_us(model: Any) -> bool:
+    return getattr(model, "quantization_method", None) == METHOD
 
 
 def save_low_bit(
@@ -40,7 +39,7 @@ def save_low_bit(
     **kwargs: Any,
 ) -> None:
     """Saves the quantized model `self` with its tokenizer. It is also that model's `save_pretrained`."""
-    if getattr(self, "quantization_method", None) != METHOD:
+    if not is_quantized_by_us(self):
         raise ValueError("The model is not quantized by optimum-inc: call convert_to_quantized_model first.")
     if self._hf_peft_config_loaded:  # After `add_adapter` or `load_adapter`, Transformers saves the adapter alone.
         options = {"is_main_process": is_main_process, "push_to_hub": push_to_hub}
@@ -63,19 +62,39 @@ def push_to_hub(model: Any, repo_id: str, *, max_shard_size: int | str | None = 
     return Upload(repo_id, **options).push(partial(_write, model, max_shard_size))
 
 
-def _write(model: Any, max_shard_size: int | str | None, folder: str | os.PathLike[str]) -> None:
+def write_model(model: Any, draft: Draft, max_shard_size: int | str | None = None) -> None:
     if has_adapters(model):
         raise ValueError("The model holds adapters: save its PeftModel for them alone, or call merge_and_unload first.")
-    quantizer, config = model.hf_quantizer, model.quantization_config
-    tokenizer = quantizer.find_tokenizer() if quantizer.find_tokenizer else quantizer.tokenizer
+    config = model.quantization_config
+    with draft.copying():
+        if not (draft.folder / TOKENIZER_CONFIG).exists():
+            _write_tokenizer(model, draft.folder)
+        copy_companions(Source.of(model), draft.folder)
+        if model.can_generate():
+            # Its own `save_pretrained` refuses settings that many published models have.
+            model.generation_config.to_json_file(draft.folder / GENERATION_CONFIG_NAME)
     shard_size = max_shard_size or (LAYER_WISE_SHARD if getattr(config, "use_layer_wise", False) else USUAL_SHARD)
-    preprocessors = Preprocessors(tokenizer, quantizer.source)
-    card = card_notes(model, quantizer.source) | (quantizer.notes or {})
-    write_folder(model, folder, config.to_dict(), model.quantization_report, preprocessors, shard_size, card)
+    draft.facts = write_weights_and_config(model, draft.folder, config.to_dict(), model.quantization_report, shard_size)
+    draft.facts["card"] = card_notes(model) | (model.hf_quantizer.notes or {})
 
 
-def card_notes(model: Any, source: str) -> dict[str, Any]:
+def card_notes(model: Any) -> dict[str, Any]:
     """What a model's card says that its files don't."""
     loader = getattr(loader_of(model), "__name__", None) or model._auto_class or type(model).__name__
     has_own_code, tags = bool(model._auto_class), list(model.model_tags or ())
-    return {"origin": find_origin(source), "loader": loader, "has_own_code": has_own_code, "tags": tags}
+    return {"origin": find_origin(Source.of(model)), "loader": loader, "has_own_code": has_own_code, "tags": tags}
+
+
+def _write(model: Any, max_shard_size: int | str | None, folder: str | os.PathLike[str]) -> None:
+    with replacing(folder, memory_footprint(model)) as draft:
+        write_model(model, draft, max_shard_size)
+
+
+def _write_tokenizer(model: Any, folder: Path) -> None:
+    quantizer, source = model.hf_quantizer, Source.of(model)
+    # A tokenizer is large, so that of a loaded model is read only now.
+    tokenizer = tokenizer_beside(model) if quantizer.was_loaded else quantizer.tokenizer
+    if tokenizer is not None:
+        save_tokenizer(tokenizer, folder)
+    elif source.name and not source.folder and model.main_input_name == "input_ids":
+        say_once(f"the model is saved without a tokenizer, since none could be found at {source.name}.")

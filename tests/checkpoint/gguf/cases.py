@@ -75,7 +75,7 @@ def saved(model, folder, tokenizer=None, **options):
 
 def exported(folder, file=None):
     file = file or folder / "model.gguf"
-    export.run(Namespace(model=str(folder), output=str(file), format="gguf"))
+    export.run(Namespace(model=str(folder), output=str(file), format="gguf", revision=None, trust_remote_code=False))
     return file
 
 

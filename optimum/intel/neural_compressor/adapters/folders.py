@@ -2,15 +2,16 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from safetensors import SafetensorError
 
-from ..checkpoint.weight_files import find_file
-from ..model_files import download_options
+from ..checkpoint.ownership import ADAPTER_CONFIG
+from ..model_files import download_options, find_file
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -22,7 +23,9 @@ def find_base(name: str, hub_options: dict[str, Any]) -> str | None:
         raise ImportError(f"{name} is an adapter, and loading it needs peft: run `pip install peft`.")
     try:
         base = json.loads(path.read_bytes())["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError as error:
+        raise ValueError(f"The {ADAPTER_CONFIG} of {name} is not valid JSON: {error}") from error
+    except (KeyError, TypeError):
         base = None
     if not (base and isinstance(base, str)) or _adapter_config(base, {}):
         raise ValueError(
@@ -38,11 +41,13 @@ def add_saved_adapter(model: Any, name: str, hub_options: dict[str, Any]) -> Any
     import peft
 
     options = download_options(hub_options)
-    config = peft.PeftConfig.from_pretrained(name, **options)
+    with _blaming_config(name):
+        config = peft.PeftConfig.from_pretrained(name, **options)
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise ValueError(f"{name} is a learnt prompt: load its base model, then use PeftModel.from_pretrained.")
     config.inference_mode = True
-    model.add_adapter(config)
+    with _blaming_config(name):
+        model.add_adapter(config)
     try:
         stored = peft.load_peft_weights(name, device="cpu", **options)
         tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
@@ -54,6 +59,15 @@ def add_saved_adapter(model: Any, name: str, hub_options: dict[str, Any]) -> Any
     if found.unexpected_keys:
         raise ValueError(f"{name} is an adapter of another model: this one has no {found.unexpected_keys[0]}.")
     return model.requires_grad_(False).eval()
+
+
+@contextmanager
+def _blaming_config(name: str) -> Iterator[None]:
+    """peft checks few of the values that it reads."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"The {ADAPTER_CONFIG} of {name} has a value that peft can't use ({error!r}).") from error
 
 
 def _adapter_config(name: str, hub_options: dict[str, Any]) -> Any:

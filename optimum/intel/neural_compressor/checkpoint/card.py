@@ -6,7 +6,6 @@ What stands outside the marks is the user's, and stays byte for byte.
 import json
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from ..staging import replacing_file
 from .manifest import FACTS_FILE
 from .report import Report
 
@@ -30,19 +30,20 @@ ERROR_FIGURES = {"kl": float, "top1_agreement": float, "tokens": int}
 PRIVATE_OPTION = re.compile(r"(dataset|token|tokenizer|path|dir)$")
 
 
-def write_card(folder: Path, target: str | os.PathLike[str], name: str | None = None) -> None:
-    """Into `folder`, which has its inc_config.json, and is `target` or will take its place."""
-    target = Path(os.path.abspath(os.path.expanduser(target)))
-    _replace(folder / CARD_FILE, render_card(folder, name or target.name, read_card(target)))
+def write_card(folder: str | os.PathLike[str], name: str | None = None) -> None:
+    """Into a folder that has its inc_config.json."""
+    folder = Path(os.path.abspath(os.path.expanduser(folder)))
+    with replacing_file(folder / CARD_FILE) as staged:
+        staged.write_bytes(render_card(folder, name or folder.name, read_card(folder)))
 
 
 def add_to_card(folder: str | os.PathLike[str], **notes: Any) -> None:
     """For what is known only after saving."""
-    folder = Path(folder).expanduser()
-    facts = read_facts(folder)
+    facts = read_facts(Path(folder).expanduser())
     facts["card"] |= notes
-    _replace(folder / FACTS_FILE, (json.dumps(facts, indent=2) + "\n").encode())
-    write_card(folder, folder)
+    with replacing_file(Path(folder, FACTS_FILE).expanduser()) as staged:
+        staged.write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
+    write_card(folder)
 
 
 def read_card(folder: Path) -> bytes:
@@ -142,7 +143,8 @@ def _link(hub_name: str | None) -> str | None:
 
 def _size(folder: Path, facts: dict[str, Any]) -> str:
     paths = [path for entry in facts["files"] for path in (folder / entry, *(folder / entry).glob("*"))]
-    size = f"{sum(path.stat().st_size for path in paths if path.suffix == '.safetensors') / 1e6:,.1f} MB"
+    weights = [path for path in paths if path.suffix == ".safetensors" and path.exists()]
+    size = f"{sum(path.stat().st_size for path in weights) / 1e6:,.1f} MB"
     before = (facts.get("report") or {}).get("float_bytes")
     return f"{size}, from {before / 1e6:,.1f} MB" if before else size
 
@@ -174,9 +176,3 @@ def _recipe(facts: dict[str, Any]) -> str:
         shown = [f"  {key}: {json.dumps(value)}" for key, value in options.items() if value is not None]
         lines += "\n".join([f"{part}:", *shown]).splitlines() if facts.get(part) else []
     return "\n".join(f"    {line}" for line in lines)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(prefix=".optimum-inc-", dir=path.parent) as scratch:
-        (staged := Path(scratch, path.name)).write_bytes(content)
-        staged.replace(path)

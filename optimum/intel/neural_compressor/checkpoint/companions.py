@@ -1,16 +1,13 @@
 """The files beside a model that decide what goes into it, and what is made of its outputs."""
 
 import json
-import os
 import shutil
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
-from ..model_files import find_file, may_have_files
+from ..model_files import Source
 from ..notices import say_once
-from .weight_files import find_weight_file
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MORE_PROCESSOR_FILES = ("video_preprocessor_config.json", "chat_template.json")
@@ -19,35 +16,33 @@ MODULES_FILE = "modules.json"
 SENTENCE_FILES = ("config_sentence_transformers.json", "sentence_bert_config.json")
 
 
-def copy_companions(source: str | os.PathLike[str], staged: Path, **hub_options: Any) -> None:
-    """From a folder or a Hub name. Files that `staged` has already stay as they are."""
-    if not may_have_files(source):
-        return
+def copy_companions(source: Source, staged: Path) -> None:
+    """Files that `staged` has already stay as they are."""
     files: dict[str, Path] = {}
     try:
-        files |= _find(source, PROCESSOR_FILES, hub_options)
-        files |= _find(source, MORE_PROCESSOR_FILES, hub_options) if files else {}
-        files |= _sentence_files(source, hub_options)
+        files |= _find(source, PROCESSOR_FILES)
+        files |= _find(source, MORE_PROCESSOR_FILES) if files else {}
+        files |= _sentence_files(source)
     except (OSError, ValueError) as error:  # Quantizing took long, and the weights are worth saving all the same.
-        say_once(f"the processor or pooling files of {source} may be missing from the saved folder: {error}")
+        say_once(f"the processor or pooling files of {source.name} may be missing from the saved folder: {error}")
     for name, path in files.items():
         if not (target := staged / name).exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
 
 
-def _sentence_files(source: str | os.PathLike[str], hub_options: dict[str, Any]) -> dict[str, Path]:
-    if not (listing := find_file(source, MODULES_FILE, **hub_options)):
+def _sentence_files(source: Source) -> dict[str, Path]:
+    if not (listing := source.find(MODULES_FILE)):
         return {}
-    files = {MODULES_FILE: listing} | _find(source, SENTENCE_FILES, hub_options)
+    files = {MODULES_FILE: listing} | _find(source, SENTENCE_FILES)
     for folder in _module_folders(listing):
-        if (local := Path(source, hub_options.get("subfolder", ""), folder)).is_dir():
-            files |= {f"{folder}/{path.relative_to(local)}": path for path in local.rglob("*") if path.is_file()}
-        elif settings := _find(source, (f"{folder}/config.json",), hub_options):
+        if source.folder and (local := source.folder / folder).is_dir():
+            files |= {
+                f"{folder}/{path.relative_to(local).as_posix()}": path for path in local.rglob("*") if path.is_file()
+            }
+        elif settings := _find(source, (f"{folder}/config.json",)):
             files |= settings
-            names = (f"{folder}/{SAFE_WEIGHTS_NAME}", f"{folder}/{WEIGHTS_NAME}")
-            if weights := find_weight_file(os.fspath(source), names, **hub_options):
-                files[f"{folder}/{weights.path.name}"] = weights.path
+            files |= _find(source, (f"{folder}/{SAFE_WEIGHTS_NAME}",)) or _find(source, (f"{folder}/{WEIGHTS_NAME}",))
     return files
 
 
@@ -62,5 +57,5 @@ def _module_folders(listing: Path) -> list[PurePosixPath]:
     return [folder for folder in folders if folder.parts]  # The empty path is the model itself.
 
 
-def _find(source: str | os.PathLike[str], names: tuple[str, ...], hub_options: dict[str, Any]) -> dict[str, Path]:
-    return {name: path for name in names if (path := find_file(source, name, **hub_options))}
+def _find(source: Source, names: tuple[str, ...]) -> dict[str, Path]:
+    return {name: path for name in names if (path := source.find(name))}

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 
+from ..model_files import Source
 from ..nn.layers import find_holder, install, memory_footprint
 from ..weight import is_finite
-from .card import write_card
-from .folder import replacing, write_facts, write_json
+from .folder import replacing, write_json
 from .limits import check_settings
 from .manifest import OUR_KEY, Manifest, key_prefix
 from .origin import find_origin
@@ -34,16 +34,15 @@ def write_component(
     equip_component(module, options, report)
     description = {"quant_method": METHOD, OUR_KEY: describe_model(module, options)[OUR_KEY]}
     config = json.loads(module.to_json_string()) | {"quantization_config": description}
-    card = {"origin": find_origin(str(config.pop("_name_or_path", ""))), "library": "diffusers"}
-    with replacing(folder, memory_footprint(module), float_files(module, folder)) as staged:
-        write_json(staged / CONFIG_FILE, config)
-        write_tensors(module, staged, max_shard_size=sys.maxsize)
-        write_facts(staged, quantization=options, report=report and report.to_dict(), card=card)
-        write_card(staged, folder)
+    card = {"origin": find_origin(Source(str(config.pop("_name_or_path", "")))), "library": "diffusers"}
+    with replacing(folder, memory_footprint(module), any_model=is_place_in_pipeline(module, folder)) as draft:
+        write_json(draft.folder / CONFIG_FILE, config)
+        write_tensors(module, draft.folder, max_shard_size=sys.maxsize)
+        draft.facts = {"quantization": options, "report": report and report.to_dict(), "card": card}
 
 
-def float_files(module: Any, folder: str | os.PathLike[str]) -> list[str]:
-    """The module's float weights in `folder`, if that is part of a saved pipeline and not where they came from."""
+def is_place_in_pipeline(module: Any, folder: str | os.PathLike[str]) -> bool:
+    """Whether `folder` is that of this kind of module in a saved pipeline, and not where the module came from."""
     if not hasattr(module, "to_json_string"):
         raise TypeError(f"Expected a model of Transformers or diffusers, not {type(module).__name__}.")
     folder = Path(folder).expanduser().resolve()
@@ -51,10 +50,8 @@ def float_files(module: Any, folder: str | os.PathLike[str]) -> list[str]:
     try:
         saved_class = json.loads((folder.parent / "model_index.json").read_bytes())[folder.name][1]
     except (OSError, ValueError, LookupError, TypeError):
-        return []
-    if saved_class != type(module).__name__ or source in (folder, folder.parent):
-        return []
-    return [path.name for path in folder.glob("diffusion_pytorch_model*")]
+        return False
+    return saved_class == type(module).__name__ and source not in (folder, folder.parent)
 
 
 def equip_component(module: Any, options: dict[str, Any], report: Report | None) -> None:
@@ -106,6 +103,7 @@ class ComponentReader(Reader):
                     install(read_weight(files, name, kind, empty[name]), [find_holder(module, name)])
                 except ValueError as error:
                     raise self._damaged(f"{name} can't be read: {error}") from error
+        self.verification.finish()
         equip_component(module, self.manifest.options, self.report)
         return module.eval()
 

@@ -1,106 +1,94 @@
-"""Putting a folder in place at once, and only over one of our own."""
+"""Saving a model's folder: its files take their places at once, and the user's own stay as they are."""
 
-import ctypes
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from ..staging import check_room, scratch_in
+from ..staging import files_in, put_in_place, staged_folder
 from ..version import __version__
-from .card import CARD_FILE
+from .card import CARD_FILE, read_card, render_card
+from .checksums import checksum_of
+from .local_paths import remove_local_paths, without_local_paths
 from .manifest import FACTS_FILE, FORMAT_VERSION
+from .ownership import ADAPTER_CONFIG, check_output, refuse_adapter, superseded_in
+from .users_files import TOKENIZER_KEY, Output
 
-AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
+@dataclass
+class Draft:
+    """A folder that is being written."""
 
-def check_output(folder: str | os.PathLike[str], needed_bytes: int = 0, stale: Collection[str] = ()) -> Path:
-    """Raises if saving there would fail, and leaves nothing behind. Returns the real path.
+    folder: Path
+    facts: dict[str, Any] = field(default_factory=dict)  # For inc_config.json.
+    copies: set[str] = field(default_factory=set)
 
-    `stale` names files there that we did not save, but may replace.
-    """
-    target = Path(folder).expanduser().resolve()
-    if target.exists():
-        if not target.is_dir():
-            raise NotADirectoryError(f"The output {folder} is a file: give a folder.")
-        if any(target.iterdir()) and _our_files(target) is None and not stale:
-            raise FileExistsError(f"{folder} holds files that optimum-inc did not save: give a new or empty folder.")
-        if os.path.ismount(target) or Path.cwd().is_relative_to(target):
-            raise ValueError(
-                f"{folder} is a mount point or the working folder, so it can't be replaced: give one inside it."
-            )
-    check_room(folder, target.parent, needed_bytes)
-    return target
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """The files that are added meanwhile give way to those that the user has saved in the output."""
+        before = files_in(self.folder)
+        yield
+        self.copies |= set(files_in(self.folder)).difference(before)
 
 
 @contextmanager
-def replacing(folder: str | os.PathLike[str], needed_bytes: int, stale: Collection[str] = ()) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `folder` if all goes well. Files that the user added stay."""
-    target = check_output(folder, needed_bytes, stale)
-    with scratch_in(target.parent) as scratch:
-        staged = Path(scratch, "new")
-        staged.mkdir()
-        yield staged
-        flush(staged)
-        if not check_output(folder, stale=stale).exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            staged.rename(target)
-            return
-        replaced = {*(_our_files(target) or ()), *stale, *os.listdir(staged)}
-        shutil.copytree(
-            target,
-            staged,
-            symlinks=True,
-            dirs_exist_ok=True,
-            ignore=lambda at, _: replaced if Path(at) == target else (),
-        )
-        _swap(staged, target, Path(scratch, "old"))
-
-
-def write_facts(folder: Path, **facts: Any) -> None:
-    """Only the card comes later: it lists the files that saving there again may replace."""
-    versions = {
-        "format_version": FORMAT_VERSION,
-        "optimum_inc_version": __version__,
-        "torch_version": torch.__version__,
-        "transformers_version": transformers.__version__,
-    }
-    files = sorted({*os.listdir(folder), FACTS_FILE} - {CARD_FILE})  # The user may write in the card.
-    write_json(folder / FACTS_FILE, versions | facts | {"files": files})
+def replacing(folder: str | os.PathLike[str], needed_bytes: int, any_model: bool = False) -> Iterator[Draft]:
+    """If all goes well, the draft gains its inc_config.json and card, and replaces the model in `folder`."""
+    target = check_output(folder, needed_bytes, any_model)
+    with staged_folder(target) as staged:
+        yield (draft := Draft(staged))
+        check_output(folder, any_model=any_model)  # Another process may have saved there meanwhile.
+        refuse_adapter(folder, (target / ADAPTER_CONFIG).exists() and not (staged / ADAPTER_CONFIG).exists())
+        remove_local_paths(staged)
+        output = Output(target, staged, draft.copies)
+        users = output.give_way()
+        _write_facts(draft, output, users)
+        name = Path(os.path.abspath(os.path.expanduser(folder))).name
+        (staged / CARD_FILE).write_bytes(render_card(staged, name, read_card(target)))
+        stale = output.replaceable() - users - {*files_in(staged)}
+        put_in_place(staged, target, stale | superseded_in(target, staged))
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
-def flush(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
+def share_weights(folder: Path, like: Path) -> None:
+    """safetensors leaves its files private."""
+    for path in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # Not every file system has modes.
+            shutil.copymode(like, path)
 
 
-def _our_files(folder: Path) -> list[str] | None:
-    try:
-        facts = json.loads((folder / FACTS_FILE).read_bytes())
-        return list(facts["files"]) if "format_version" in facts else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+def _write_facts(draft: Draft, output: Output, users: set[str]) -> None:
+    versions = {
+        "format_version": FORMAT_VERSION,
+        "optimum_inc_version": __version__,
+        "torch_version": torch.__version__,
+        "transformers_version": transformers.__version__,
+    }
+    folder = draft.folder
+    names = set(files_in(folder)) - {FACTS_FILE, CARD_FILE}  # The user may write in the card.
+    # These tell a later save which files the user has changed. Weights have their own, and are always replaced.
+    sums = {name: "" if _is_weights(name, draft) else checksum_of(folder / name) for name in names}
+    sums |= {name: output.earlier_sums[name] for name in users & output.earlier_sums.keys()}
+    listing = {
+        "files": sorted({FACTS_FILE, *(name.partition("/")[0] for name in sums)}),
+        "checksums": dict(sorted(sums.items())),
+        "users_files": sorted(users),
+        TOKENIZER_KEY: output.tokenizer_checksum,
+    }
+    listing = {key: value for key, value in listing.items() if value}
+    write_json(folder / FACTS_FILE, versions | without_local_paths(draft.facts) | listing)
+    share_weights(folder, like=folder / FACTS_FILE)
 
 
-def _swap(staged: Path, target: Path, aside: Path) -> None:
-    # Linux swaps two folders in one step, so that even a kill leaves one of them whole and in place.
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    if exchange and exchange(AT_FDCWD, bytes(staged), AT_FDCWD, bytes(target), RENAME_EXCHANGE) == 0:
-        return
-    try:
-        target.rename(aside)
-        staged.rename(target)
-    finally:
-        if not target.exists():
-            aside.rename(target)
+def _is_weights(name: str, draft: Draft) -> bool:
+    return name.endswith(".safetensors") and name not in draft.copies

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from .card import CARD_FILE, has_users_text, read_card, read_facts, render_card
-
-# What an earlier model may have left that would be loaded in place of the new weights.
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "diffusion_pytorch_model*")
+from .manifest import FACTS_FILE
+from .ownership import ADAPTER_CONFIG, names_in, read_object, refuse_adapter, superseded
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Upload:
         return cls(given.pop("repo_id", None) or repo_id, **given)
 
     def push(self, save: Callable[[Path], None], folder: str | os.PathLike[str] | None = None) -> Any:
-        """Uploads what `save` writes to `folder`, or to a temporary one. Files that the user put there stay local."""
+        """Uploads what `save` writes to `folder`, or to a temporary one. The folder's other files stay local."""
         api = HfApi(token=self.token)
         repo_id = api.create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
         with tempfile.TemporaryDirectory(prefix="optimum-inc-") as scratch:
@@ -48,14 +46,18 @@ class Upload:
             save(saved)
             self._make_branch(api, repo_id)
             present = api.list_repo_files(repo_id, revision=self.revision)
-            earlier = b""
-            if CARD_FILE in present:
-                path = api.hf_hub_download(repo_id, CARD_FILE, revision=self.revision, cache_dir=scratch)
-                earlier = Path(path).read_bytes()
+            refuse_adapter(repo_id, ADAPTER_CONFIG in present)
+
+            def download(name: str) -> Path:
+                return Path(api.hf_hub_download(repo_id, name, revision=self.revision, cache_dir=scratch))
+
+            earlier = download(CARD_FILE).read_bytes() if CARD_FILE in present else b""
             tags = [self.tags] if isinstance(self.tags, str) else self.tags or ()
             card = render_card(saved, repo_id, earlier if has_users_text(earlier) else read_card(saved), tags)
             files = _saved_files(saved)
-            stale = [name for name in present if name not in files and _is_shadowing(name, files)]
+            facts = read_object(download(FACTS_FILE)) if FACTS_FILE in present else {}
+            listed = {*names_in(facts.get("files")), *names_in(facts.get("checksums"))}.intersection(present)
+            stale = sorted(superseded(files, present, lambda name: read_object(download(name))) | listed - {*files})
             operations: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
             return api.create_commit(
                 repo_id,
@@ -76,11 +78,5 @@ class Upload:
 
 
 def _saved_files(folder: Path) -> dict[str, Path]:
-    paths = [path for entry in read_facts(folder)["files"] for path in (folder / entry, *(folder / entry).rglob("*"))]
-    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
-
-
-def _is_shadowing(name: str, files: dict[str, Path]) -> bool:
-    folder, _, file_name = name.rpartition("/")
-    is_beside_ours = any(each.rpartition("/")[0] == folder for each in files)
-    return is_beside_ours and any(fnmatch(file_name, pattern) for pattern in WEIGHT_FILES)
+    facts = read_facts(folder)
+    return {name: folder / name for name in (FACTS_FILE, *facts["checksums"], *facts.get("users_files", ()))}

@@ -1,19 +1,16 @@
 """The model that a compressed one was made from: its name on the Hub, and its licence."""
 
 import json
-import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..model_files import HUB_NAME, Source, public_name
 from .card import CARD_FILE, split_header
 from .manifest import FACTS_FILE
-from .weight_files import find_file
 
-HUB_NAME = r"(?:\w[\w.-]*/)?\w[\w.-]*"
 # Only values of these shapes are kept. They can't be markup, a path, or an address with a password.
 SHAPES = {
     "base_model": HUB_NAME,
@@ -21,22 +18,17 @@ SHAPES = {
     "license_name": r"[\w.+-]+",
     "license_link": r"https://[\w./%+-]+",
 }
-IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[0-9a-f]{40}(?:/|$)")
 
 
-def find_origin(source: str) -> dict[str, str]:
-    """What is known of `source`, a folder or a Hub name. One of our own passes on what it was made from."""
-    is_local = os.path.isdir(source)
-    if not (is_local or re.fullmatch(HUB_NAME, source)):
-        return {}
-    cached = IN_HUB_CACHE.search(Path(source).as_posix())
-    found: dict[str, Any] = {"base_model": cached[1].replace("--", "/") if cached else None if is_local else source}
+def find_origin(source: Source) -> dict[str, str]:
+    """One of our own folders passes on what it was made from."""
+    found: dict[str, Any] = {"base_model": public_name(source.name)}
     # A model is worth saving whatever its card holds, and with no connection.
     with suppress(OSError, ValueError, TypeError, KeyError):
-        if facts := find_file(source, FACTS_FILE):
+        if facts := source.find(FACTS_FILE):
             found |= json.loads(facts.read_bytes())["card"]["origin"]
     with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-        if card := find_file(source, CARD_FILE):
+        if card := source.find(CARD_FILE):
             header = split_header(card.read_bytes().decode(errors="replace"))[0]
             found |= dict(next(yaml.safe_load_all(header), {})) | {"base_model": found["base_model"]}
     texts = {key: value for key, value in found.items() if key in SHAPES and isinstance(value, str)}

@@ -21,6 +21,7 @@ from ..kernels.backends import pack
 from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, is_finite
+from .checksums import Verification
 from .limits import check_size
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
@@ -32,6 +33,7 @@ class Reader:
     def __init__(self, manifest: Manifest, files: list[str]) -> None:
         self.manifest, self.files = manifest, files
         self.folder = Path(files[0]).parent
+        self.verification = Verification(files)
         self.report = self._read_report()
         try:  # Transformers would pass over one that is cut short.
             GenerationConfig.from_dict(self._read_json(GENERATION_CONFIG_NAME) or {})
@@ -92,6 +94,7 @@ class Reader:
                     raise self._damaged(f"{stored_name} can't be read: {error}") from error
                 install(weight, [find_holder(model, name) for name in names])
         self._check_complete(model)
+        self.verification.finish()  # Last, since the other checks can say more.
 
     def _match_names(self, model: Any) -> dict[str, list[str]]:
         """Each stored name, with the names of its parameter in this model."""

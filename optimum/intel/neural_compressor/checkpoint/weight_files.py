@@ -39,6 +39,13 @@ class WeightFile:
             pass
         return None
 
+    def shards(self) -> list[Path]:
+        """The files of tensors that are on this disk. Call `check_index` first."""
+        if self.path.suffix != ".json":
+            return [self.path]
+        paths = {self.path.parent / name for name in json.loads(self.path.read_bytes())["weight_map"].values()}
+        return sorted(filter(Path.is_file, paths))
+
     def check_index(self) -> None:
         """Transformers fails on a damaged index with errors of Python's own."""
         if self.path.suffix != ".json":

@@ -1,8 +1,6 @@
 """Saving a quantized model."""
 
 import copy
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,44 +13,33 @@ from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from ..nn.layers import memory_footprint, parameters_with_names
+from ..nn.layers import parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, Scheme
-from .card import write_card
-from .folder import replacing, write_facts, write_json
+from .checksums import BLANK, add_checksums
+from .folder import write_json
 from .manifest import OUR_KEY, Kind, Manifest, describe, key_prefix
 from .report import Report
 from .tensors import to_tensors
 
 
-def write_folder(
-    model: Any,
-    folder: str | os.PathLike[str],
-    options: dict[str, Any],
-    report: Report | None,
-    tokenizer: Any,
-    max_shard_size: int | str,
-    card: dict[str, Any],
-) -> None:
-    with replacing(folder, memory_footprint(model)) as staged:
-        config = copy.deepcopy(model.config)
-        config.quantization_config = describe_model(model, options)
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
-        if model._auto_class is not None:
-            custom_object_save(model, staged, config=config)
-        config.save_pretrained(staged)
-        if model.can_generate():
-            # Its own `save_pretrained` refuses settings that many published models have.
-            model.generation_config.to_json_file(staged / "generation_config.json")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staged)
-        write_tensors(model, staged, max_shard_size)
-        summary = getattr(model, "inc_config", None)
-        parts = {part: getattr(summary, part, {}) for part in ("quantization", "pruning", "distillation")}
-        parts["quantization"] = parts["quantization"] | options
-        parts["format_version"] = config.quantization_config[OUR_KEY]["format_version"]
-        write_facts(staged, **parts, report=report and report.to_dict(), card=card)
-        write_card(staged, folder)
+def write_weights_and_config(
+    model: Any, folder: Path, options: dict[str, Any], report: Report | None, max_shard_size: int | str
+) -> dict[str, Any]:
+    """Returns what inc_config.json says of them."""
+    config = copy.deepcopy(model.config)
+    config.quantization_config = describe_model(model, options)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    vars(config).pop("transformers_weights", None)  # The name that the source gave its weights.
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    write_tensors(model, folder, max_shard_size)
+    summary = getattr(model, "inc_config", None)
+    facts = {part: getattr(summary, part, {}) for part in ("quantization", "pruning", "distillation")}
+    facts["quantization"] = facts["quantization"] | options
+    facts["format_version"] = config.quantization_config[OUR_KEY]["format_version"]
+    return facts | {"report": report and report.to_dict()}
 
 
 def describe_model(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
@@ -130,10 +117,10 @@ def write_tensors(model: Any, folder: Path, max_shard_size: int | str) -> None:
             filling.setdefault(file_name, {})[name] = tensor
             if len(filling[file_name]) == len(shards.filename_to_tensors[file_name]):
                 try:
-                    save_file(filling.pop(file_name), folder / file_name, metadata={"format": "pt"})
+                    save_file(filling.pop(file_name), folder / file_name, metadata={"format": "pt"} | BLANK)
                 except SafetensorError as error:
                     raise OSError(f"{file_name} can't be written: {error}") from error
-                shutil.copymode(folder / "config.json", folder / file_name)  # safetensors leaves it private.
+    add_checksums([folder / name for name in shards.filename_to_tensors])
     if shards.is_sharded:
         write_json(
             folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}

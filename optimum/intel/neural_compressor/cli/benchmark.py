@@ -13,7 +13,7 @@ from ..evaluation.speed import Speed, measure_speed
 from ..kernels.devices import CPU, describe, find_device
 from ..text.tokenizer import within_context
 from .env import kernel_in_use
-from .models import language_model_class, load_language_model
+from .models import language_model_class, load_language_model, reference_of, source_of
 
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 256, 48, 3
 ROWS = {
@@ -26,22 +26,23 @@ ROWS = {
 
 def run(args: Namespace) -> None:
     device = find_device(args.device, "--device")
-    names = {"model": args.model} | ({"reference": args.reference} if args.reference else {})
-    for name in names.values():
-        language_model_class(name)  # This also imports the model's code, which is no part of loading it.
+    reference = reference_of(args)
+    sources = {"model": source_of(args, args.model)} | ({"reference": reference} if reference else {})
+    for source in sources.values():
+        language_model_class(source)  # This also imports the model's code, which is no part of loading it.
     models: dict[str, Any] = {}
     results: dict[str, dict[str, float]] = {}
-    for role, name in names.items():
+    for role, source in sources.items():
         with watch_memory(device) as peak:
             start = time.perf_counter()
-            models[role] = load_language_model(name, device)
+            models[role] = load_language_model(source, device)
             seconds = time.perf_counter() - start
             total = within_context(PROMPT_TOKENS + NEW_TOKENS, *models.values())
             new_tokens = min(NEW_TOKENS, total // 2)
             measure_speed(models[role], total - new_tokens, new_tokens, seed=0)
         results[role] = {"load_seconds": seconds, "peak_memory_mb": peak.bytes / 1e6}
 
-    speeds: dict[str, list[Speed]] = {role: [] for role in names}
+    speeds: dict[str, list[Speed]] = {role: [] for role in sources}
     for seed in trange(1, ROUNDS + 1, desc="Timing", unit="round", leave=False):
         for role, model in models.items():  # In turns, so that a slow moment of the machine hits both.
             speeds[role].append(measure_speed(model, total - new_tokens, new_tokens, seed))
@@ -55,7 +56,7 @@ def run(args: Namespace) -> None:
         print(json.dumps(setting | {"kernel": kernel} | results, indent=2))
         return
     print(f"{total - new_tokens} prompt tokens, then {new_tokens}; best of {ROUNDS}; {threads} threads; {kernel}")
-    print(" " * 24 + "".join(f"{title:>12}" for title in [*names, *["ratio"] * bool(args.reference)]))
+    print(" " * 24 + "".join(f"{title:>12}" for title in [*sources, *["ratio"] * bool(args.reference)]))
     for key, title in ROWS.items():
         values = [result[key] for result in results.values()]
         ratio = [values[0] / values[1]] if args.reference and values[1] else []

@@ -1,13 +1,9 @@
 """`optimum-cli inc evaluate`"""
 
 import json
-import os
 import sys
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
-
-from transformers.utils import cached_file
 
 from ..evaluation.divergence import measure_divergence
 from ..evaluation.layer_costs import estimate_layer_costs
@@ -16,7 +12,7 @@ from ..nn.layers import memory_footprint
 from ..text.tokenizer import check_vocabulary, find_tokenizer, within_context
 from ..text.windows import token_windows
 from ..text.written import SCORING_SEED, write_windows
-from .models import check_reference, language_model_class, load_language_model, weight_bytes
+from .models import check_reference, language_model_class, load_language_model, source_of, weight_bytes
 
 LAYERS_SHOWN = 10
 
@@ -28,36 +24,32 @@ def run(args: Namespace) -> None:
         raise ValueError("--dataset-column would have no effect without --dataset.")
     if args.plot is not None:
         check_plotting(args.plot)
-    for name in args.model:
-        language_model_class(name)
-        check_reference(args.reference, name)
-    tokenizer = find_tokenizer(args.reference)
-    models = [load_language_model(name) for name in args.model]  # All now, so that a damaged one stops us early.
+    sources = [source_of(args, name) for name in args.model]
+    float_source = source_of(args, args.reference, "--reference-revision")
+    for source in sources:
+        language_model_class(source)
+        check_reference(float_source, source)
+    tokenizer = find_tokenizer(float_source.name, **float_source.options)
+    models = [load_language_model(each) for each in sources]  # All now, so that a damaged one stops us early.
     length = within_context(args.seq_len, *models)
     if args.dataset is not None:
         windows = token_windows(args.dataset, tokenizer, args.num_samples, length, column=args.dataset_column)
         check_vocabulary(windows, models[0])
-    reference = load_language_model(args.reference)
+    reference = load_language_model(float_source)
     if args.dataset is None:
         windows = write_windows(reference, tokenizer, args.num_samples, length, SCORING_SEED, "compare on")
     evaluations = [
         Evaluation(
             name,
-            _size(name, model),
+            weight_bytes(source) or memory_footprint(model),  # It may be stored in another form.
             measure_divergence(model, reference, windows),
             estimate_layer_costs(model, reference, windows),
         )
-        for name, model in zip(args.model, models, strict=True)
+        for name, source, model in zip(args.model, sources, models, strict=True)
     ]
     print(_as_json(evaluations) if args.json else _as_text(evaluations, args.dataset), flush=True)
     if args.plot is not None:
         print(f"Wrote {' and '.join(map(str, write_plots(evaluations, args.plot)))}.", file=sys.stderr)
-
-
-def _size(name: str, model: Any) -> int:
-    """That of its safetensors, or its size in memory if it is stored in another form."""
-    folder = os.path.dirname(cached_file(os.path.expanduser(name), "config.json", local_files_only=True))
-    return weight_bytes(folder) or memory_footprint(model)
 
 
 def _as_json(evaluations: list[Evaluation]) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..loading import load_model, read_config
-from ..model_files import find_file
+from ..loading import load_model
+from ..model_files import Source
 from ..nn.tensor import MatrixTensor
 from ..text.tokenizer import require_tokenizer
-from .models import language_model_class, weight_bytes
+from .models import config_of, language_model_class, source_of, weight_bytes
 
 
 def run(args: Namespace) -> None:
@@ -27,14 +27,14 @@ def run(args: Namespace) -> None:
     from ..checkpoint.gguf.header import Header
     from ..checkpoint.gguf.writer import check_file, write_gguf
 
-    config = read_config(args.model)
-    check_file(args.output, 2 * weight_bytes(args.model))  # The tensors lie there twice for a moment.
+    config = config_of(source := source_of(args, args.model))
+    check_file(args.output, 2 * weight_bytes(source))  # The tensors lie there twice for a moment.
     with _refusing(args.model):
         family_of(config)
-    model_class, tokenizer = language_model_class(args.model), require_tokenizer(args.model)
+    model_class, tokenizer = language_model_class(source), require_tokenizer(source.name, **source.options)
     with _refusing(args.model):
-        header = Header(config, tokenizer, _generation_config(args.model, config))
-    model = load_model(args.model, model_class)
+        header = Header(config, tokenizer, _generation_config(source, config))
+    model = load_model(source.name, model_class, **source.options)
     with _refusing(args.model):
         written = write_gguf(model, header, args.output)
 
@@ -53,9 +53,9 @@ def _refusing(name: str) -> Iterator[None]:
         raise ValueError(f"{name} can't be written as GGUF: {error}.") from error
 
 
-def _generation_config(name: str, config: Any) -> GenerationConfig:
-    has_own = find_file(name, GENERATION_CONFIG_NAME) is not None
-    return GenerationConfig.from_pretrained(name) if has_own else GenerationConfig.from_model_config(config)
+def _generation_config(source: Source, config: Any) -> GenerationConfig:
+    own = source.find(GENERATION_CONFIG_NAME)
+    return GenerationConfig.from_pretrained(own.parent) if own else GenerationConfig.from_model_config(config)
 
 
 def _summary(written: list[Any]) -> list[str]:

@@ -8,7 +8,7 @@ from transformers import TextStreamer
 from ..evaluation.speed import Stopwatch
 from ..kernels.devices import find_device
 from ..text.tokenizer import require_tokenizer, within_context
-from .models import language_model_class, load_language_model
+from .models import language_model_class, load_language_model, source_of
 
 
 def run(args: Namespace) -> None:
@@ -17,8 +17,8 @@ def run(args: Namespace) -> None:
     if args.max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens {args.max_new_tokens} must be at least 1.")
     device = find_device(args.device, "--device")
-    language_model_class(args.model)
-    tokenizer = require_tokenizer(args.model)
+    language_model_class(source := source_of(args, args.model))
+    tokenizer = require_tokenizer(source.name, **source.options)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
@@ -27,7 +27,7 @@ def run(args: Namespace) -> None:
     ids = inputs["input_ids"]
     prompt_tokens = ids.shape[1]
 
-    model = load_language_model(args.model, device)
+    model = load_language_model(source, device)
     total = within_context(prompt_tokens + args.max_new_tokens, model)
     if total <= prompt_tokens:
         raise ValueError(f"The prompt has {prompt_tokens} tokens, and the model's context holds only {total}.")

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import check_output
+from ..checkpoint.ownership import check_output
 from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
@@ -17,25 +17,31 @@ from ..conversion.stored import compute_in_float32
 from ..conversion.team import current_team
 from ..evaluation.first_look import is_language_model, note_error
 from ..kernels.devices import find_device
-from ..loading import count_parameters, load_model, load_on_disk, read_config, saved_class
+from ..loading import count_parameters, load_model, load_on_disk, saved_class
+from ..model_files import Source
 from ..task_names import classes_for, loader_of
 from ..text.tokenizer import find_tokenizer
 from ..text.windows import token_windows
-from .models import weight_bytes
+from .models import config_of, source_of, weight_bytes
 
 
 def run(args: Namespace) -> None:
+    check_output(args.output)
+    with current_team().locking(args.output):
+        _run(args, source_of(args, args.model))
+
+
+def _run(args: Namespace, source: Source) -> None:
     start = time.monotonic()
     device = find_device(args.device, "--device")
     _config(args, can_calibrate=True)
-    check_output(args.output)
-    model_config = read_config(args.model)
+    model_config = config_of(source)
     check_float_config(model_config)
-    model_class = _model_class(args.task, model_config)
+    model_class = _model_class(args.task, model_config, source)
     writes_text = is_language_model(model_class, model_config)
     config = _config(args, can_calibrate=writes_text or args.dataset is not None)
     check_output(args.output, expected_bytes(count_parameters(model_class, model_config), config.recipe()))
-    config.tokenizer = find_tokenizer(args.model)
+    config.tokenizer = find_tokenizer(source.name, **source.options)
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
 
@@ -44,23 +50,25 @@ def run(args: Namespace) -> None:
     wanted = PostTrainingQuantConfig(approach="dynamic") if _is_plain(args) and not writes_text else config
     wanted.device = device
     with resumable(config, args.output, team):
-        model = load_model(args.model, model_class, quantization_config=wanted)
+        model = load_model(source.name, model_class, quantization_config=wanted, **source.options)
         model.save_pretrained(args.output, is_main_process=team.rank == 0)
     if team.rank:
         return
-    before, after = model.quantization_report.float_bytes / 1e6, weight_bytes(args.output) / 1e6
+    before, after = model.quantization_report.float_bytes / 1e6, weight_bytes(Source.given(args.output, {})) / 1e6
     print(model.quantization_report)
     print(f"Size: {before:,.1f} MB to {after:,.1f} MB, {before / after:.1f} times smaller.")
     print(f"Saved to {args.output} after {time.monotonic() - start:.0f} s.", flush=True)
     if writes_text:
-        print(_error_against_float(model, args.model, config.tokenizer, args.output))
-        print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)} --prompt "Why is the sky blue?"')
+        trust = " --trust-remote-code" if args.trust_remote_code else ""
+        print(_error_against_float(model, config.tokenizer, args.output))
+        print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)}{trust} --prompt "Why is the sky blue?"')
     else:
         print("Error against float is measured for causal language models only.")
         name, imports = type(model).__name__, "import optimum.intel.neural_compressor, then"
         if loader := loader_of(model):
             name, imports = loader.__name__, f"from optimum.intel import {loader.__name__};"
-        print(f"Load it: {imports} {name}.from_pretrained({args.output!r})")
+        trust = ", trust_remote_code=True" if args.trust_remote_code else ""
+        print(f"Load it: {imports} {name}.from_pretrained({args.output!r}{trust})")
 
 
 def _is_plain(args: Namespace) -> bool:
@@ -100,17 +108,18 @@ def _override(text: str) -> tuple[str, dict[str, int]]:
     return parts[1], {"bits": int(parts[2])} | ({"group_size": int(parts[3])} if parts[3] else {})
 
 
-def _model_class(task: str, config: Any) -> Any:
+def _model_class(task: str, config: Any, source: Source) -> Any:
     if task == "auto":
-        return saved_class(config)
+        return saved_class(config, source)
     if not (classes := classes_for(task, config)):
         raise ValueError(f"--task {task} is unknown, or not one that a {config.model_type} model has.")
     return next((each for each in classes if each.__name__ in (config.architectures or ())), classes[0])
 
 
-def _error_against_float(model: Any, name: str, tokenizer: Any, output: str) -> str:
+def _error_against_float(model: Any, tokenizer: Any, output: str) -> str:
+    source = Source.of(model)
     with scratch_folder(Path(output).expanduser()) as scratch:
-        reference = load_on_disk(name, type(model), scratch)
+        reference = load_on_disk(source.name, type(model), scratch, **source.options)
         compute_in_float32(reference)
         error = note_error(model, reference, tokenizer, output)
     return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

@@ -3,7 +3,9 @@
 import copy
 import json
 import math
+import os
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +18,28 @@ from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.workflow import Workflow
 from ..loading import load_model
-from ..staging import check_room
+from ..staging import PREFIX, check_room, locked, replacing_file
 from ..training.trainer import INCTrainer
 from ..training.workflow.comparison import compare
 from ..training.workflow.models import Models
 from ..training.workflow.task import Task
+from .models import source_of
 
 PREDICTIONS_FILE = "predictions.txt"
 
 
 def run(args: Namespace) -> None:
     workflow = Workflow.read(args.recipe, args.settings)
+    workflow.model_revision = source_of(args, workflow.model_name_or_path).revision or workflow.model_revision
+    is_writer = not workflow.int8 and os.environ.get("RANK", "0") == "0"
+    with locked(workflow.output_dir) if is_writer else nullcontext():
+        _run(workflow, args.trust_remote_code)
+
+
+def _run(workflow: Workflow, trust_remote_code: bool) -> None:
     output = _check_output(workflow)
     arguments = _arguments(workflow, output)
-    models = Models(workflow)
+    models = Models(workflow, trust_remote_code)
     task = Task(workflow, models, arguments.per_device_eval_batch_size, arguments.seed)
     if not arguments.process_index:
         for split, examples in task.splits.items():
@@ -41,11 +51,10 @@ def run(args: Namespace) -> None:
     if arguments.process_index:
         return
 
-    after = load_model(output, AutoModelForSequenceClassification)
+    after = load_model(output, AutoModelForSequenceClassification, trust_remote_code=trust_remote_code)
     if workflow.do_predict:
-        staged = output / f".{PREDICTIONS_FILE}"
-        staged.write_text("".join(f"{line}\n" for line in task.predictions(after)), encoding="utf-8")
-        staged.replace(output / PREDICTIONS_FILE)
+        with replacing_file(output / PREDICTIONS_FILE) as staged:
+            staged.write_text("".join(f"{line}\n" for line in task.predictions(after)), encoding="utf-8")
     if report := getattr(after, "quantization_report", None):
         print(report)
     if pruning := (output / FACTS_FILE).exists() and json.loads((output / FACTS_FILE).read_bytes()).get("pruning"):
@@ -75,7 +84,8 @@ def _check_output(workflow: Workflow) -> Path:
         raise NotADirectoryError(f"output_dir: {name} is a file: give a folder.")
     if workflow.resume_from_checkpoint is True and not (output.exists() and get_last_checkpoint(output)):
         raise FileNotFoundError(f"resume_from_checkpoint: there is no checkpoint in {name}.")
-    if any(output.glob("*")) and not (workflow.overwrite_output_dir or workflow.resume_from_checkpoint):
+    is_used = any(not path.name.startswith(PREFIX) for path in output.glob("*"))
+    if is_used and not (workflow.overwrite_output_dir or workflow.resume_from_checkpoint):
         raise FileExistsError(f"{name} is not empty: set overwrite_output_dir or resume_from_checkpoint to true.")
     check_room(f"output_dir: {name}", output)
     return output

@@ -11,12 +11,13 @@ from transformers.utils import cached_file
 
 from optimum.configuration_utils import BaseConfig
 
-from ..staging import scratch_in
+from ..model_files import public_name
+from ..staging import replacing_file
 from ..version import __version__
 
 PARTS = ("quantization", "pruning", "distillation")
 # Our folders keep these beside the summary, for loading and saving.
-BOOKKEEPING = ("format_version", "report", "files", "card")
+BOOKKEEPING = ("format_version", "report", "files", "checksums", "users_files", "tokenizer_checksum", "card")
 
 
 class INCConfig(BaseConfig):
@@ -59,12 +60,9 @@ class INCConfig(BaseConfig):
         if push_to_hub:
             raise ValueError("Saving an INCConfig does not support push_to_hub.")
         path = Path(save_directory, self.CONFIG_NAME).expanduser()
-        path.parent.mkdir(parents=True, exist_ok=True)
         kept = {name: value for name, value in _read(path).items() if name in BOOKKEEPING} if path.exists() else {}
-        with scratch_in(path.parent) as scratch:
-            staged = Path(scratch, self.CONFIG_NAME)
+        with replacing_file(path) as staged:
             staged.write_text(json.dumps(self.to_dict() | kept, indent=2) + "\n", encoding="utf-8")
-            staged.replace(path)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -97,6 +95,6 @@ def _distillation(config: Any) -> dict[str, Any]:
     if isinstance(config, Mapping | None):
         return dict(config or {})
     return {
-        "teacher_model_name_or_path": getattr(config.teacher_model, "name_or_path", None),
+        "teacher_model_name_or_path": public_name(getattr(config.teacher_model, "name_or_path", None)),
         "temperature": getattr(config.criterion, "temperature", None),
     }

@@ -10,6 +10,7 @@ import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..kernels.devices import find_device
+from ..staging import replacing_file
 from ..weight import WHOLE_ROW, Rounding, Scheme
 from .methods import METHOD_ARGUMENTS, method_defaults, read_options
 from .overrides import read_overrides, read_skipped, write_overrides
@@ -209,5 +210,5 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         return iter(self.to_dict().items())
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        os.makedirs(save_directory, exist_ok=True)
-        self.to_json_file(Path(save_directory, "quantize_config.json"))
+        with replacing_file(Path(save_directory, "quantize_config.json")) as staged:
+            self.to_json_file(staged)

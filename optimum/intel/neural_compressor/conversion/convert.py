@@ -42,6 +42,11 @@ from .walk import Walk
 @torch.no_grad()
 def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | None = None) -> Report:
     """What stays float ends as `dtype`, if given. After an error or Ctrl-C the model is as it was."""
+    with current_team().locking(recipe.work_dir):
+        return _quantize(model, recipe, tokenizer, dtype)
+
+
+def _quantize(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | None) -> Report:
     check_float_model(model)
     check_method(model, recipe)
     if check := CHECKS.get(recipe.method):

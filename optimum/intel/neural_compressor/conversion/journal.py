@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,11 +13,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from xxhash import xxh3_64_hexdigest
 
-from ..checkpoint.folder import check_output
 from ..configuration.recipe import Method
 from ..notices import logger
-from ..staging import scratch_in
+from ..staging import PREFIX, check_room, replacing_file, scratch_in
 from .team import Team
 
 SETTINGS_FILE = "inc_unfinished.json"
@@ -31,9 +32,9 @@ class Journal:
     def __init__(self, folder: Path | None, settings: dict[str, str], team: Team) -> None:
         self.folder, self.settings, self.team = folder, settings, team
         if folder and folder.exists():
-            self._check_settings(folder)
+            self.folder = self._own_place(folder)
         elif folder:
-            check_output(folder)
+            check_room(folder, folder)
         team.wait()  # No rank writes before all have looked.
 
     def has(self, name: str) -> bool:
@@ -43,7 +44,7 @@ class Journal:
     def load(self, name: str) -> Tensors:
         with contextlib.suppress(SafetensorError), safe_open(self._path(name), "pt", backend="pread") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            if file.metadata() in (None, _checksum(tensors)):  # Version 0.1 wrote none.
+            if file.metadata() == _checksum(tensors):
                 return tensors
         raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.")
 
@@ -51,11 +52,12 @@ class Journal:
         if not self.folder:
             return
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             if not (settings := self.folder / SETTINGS_FILE).exists():
-                self._write(settings, lambda path: path.write_text(json.dumps(self.settings, indent=2), "utf-8"))
+                with replacing_file(settings) as staged:
+                    staged.write_text(json.dumps(self.settings, indent=2), "utf-8")
             own = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-            self._write(self._path(name), lambda path: save_file(own, path, _checksum(own)))
+            with replacing_file(self._path(name)) as staged:
+                save_file(own, staged, _checksum(own))
         except (OSError, SafetensorError) as error:
             raise OSError(
                 f"{self.folder} can't be written ({getattr(error, 'strerror', None) or error}). "
@@ -72,30 +74,26 @@ class Journal:
         assert self.folder
         return self.folder / PIECE_FILES.replace("*", f"{name}-rank{self.team.rank}.safetensors")
 
-    def _write(self, target: Path, write: Callable[[Path], Any]) -> None:
-        partial = self._path("partial")
-        try:
-            write(partial)
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def _check_settings(self, folder: Path) -> None:
+    def _own_place(self, folder: Path) -> Path:
+        """`folder`, or one inside it if it holds the pieces of a run with other settings."""
         try:
             earlier = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
-            if folder.is_dir() and all(path.match(PIECE_FILES.replace("*", "partial*")) for path in folder.iterdir()):
-                return
+            if folder.is_dir() and all(name.startswith(PREFIX) for name in os.listdir(folder)):
+                return folder
             raise FileExistsError(
                 f"{folder} is not the work folder of an unfinished run: move it away, or give another work_dir."
             ) from error
-        if changed := [name for name, value in self.settings.items() if earlier.get(name) != value]:
-            raise ValueError(
-                f"{folder} holds an unfinished run that differs in: {', '.join(changed)}. "
-                "Run that one again to finish it, or delete the folder to start anew."
-            )
+        if earlier == self.settings:
+            return folder
+        changed = [name for name in self.settings | earlier if earlier.get(name) != self.settings.get(name)]
+        logger.warning(
+            "optimum-inc: %s holds an unfinished run that differs in: %s. Its blocks are not used. "
+            "It can be resumed until this run has ended.",
+            folder,
+            ", ".join(changed),
+        )
+        return folder / f"{PREFIX}{xxh3_64_hexdigest(json.dumps(self.settings, sort_keys=True).encode())}"
 
 
 def _checksum(tensors: Tensors) -> dict[str, str]:
@@ -112,30 +110,31 @@ def resumable(config: Any, output: str | os.PathLike[str], team: Team) -> Iterat
     """Gives a long run that ends in `output` a work folder beside that, and removes it once the run has succeeded."""
     recipe, target = config.recipe(), Path(output).expanduser().resolve()
     if recipe.work_dir and recipe.work_dir.resolve().is_relative_to(target):
-        raise ValueError(f"work_dir must be outside {output}, which is replaced whole.")
+        raise ValueError(f"work_dir must be outside {output}, which is to hold the model.")
     if not (recipe.work_dir or recipe.calibration or recipe.layer_wise or recipe.method != Method.RTN):
         yield
         return
     folder = config.work_dir = recipe.work_dir or target.with_name(f"{target.name}.unfinished")
-    is_new = not folder.exists()
-    try:
-        yield
-    except ValueError:  # The cure for bad input changes the settings, which this folder would then refuse.
-        if is_new:
-            _discard(folder)
-        raise
-    except KeyboardInterrupt:
-        if folder.exists():
-            logger.warning("optimum-inc: what is finished is kept in %s. Run the same again to go on.", folder)
-        raise
-    team.wait()
-    _discard(folder)
+    with team.locking(folder):
+        is_new = not folder.exists()
+        try:
+            yield
+        except ValueError:  # The cure for bad input changes the settings, which this folder would then refuse.
+            if is_new:
+                _discard(folder)
+            raise
+        except KeyboardInterrupt:
+            if folder.exists():
+                logger.warning("optimum-inc: what is finished is kept in %s. Run the same again to go on.", folder)
+            raise
+        team.wait()
+        _discard(folder)
 
 
 def _discard(folder: Path) -> None:
     """Removes only what a journal wrote."""
-    for path in [*folder.glob(PIECE_FILES), *folder.glob(SETTINGS_FILE)]:
-        path.unlink(missing_ok=True)
+    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(PIECE_FILES), *folder.glob(SETTINGS_FILE)]:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
 

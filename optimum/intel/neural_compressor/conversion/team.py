@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from tqdm.auto import tqdm
 
 from ..kernels.devices import CPU
+from ..staging import locked
 from .heap import trim_heap
 
 SWITCH = "OPTIMUM_INC_DISTRIBUTED"
@@ -70,6 +72,10 @@ class Team:
         _TensorPickler(stream := io.BytesIO()).dump(item)
         dist.all_gather_object(sent, stream.getvalue(), group=self.group)
         return [_TensorUnpickler(each, self.device).load() for each in sent]
+
+    def locking(self, output: str | os.PathLike[str] | None) -> AbstractContextManager[None]:
+        """Refuses an output that another run is writing. The first rank holds the lock for all."""
+        return locked(output) if output is not None and self.rank == 0 else nullcontext()
 
     def wait(self) -> None:
         self.total(0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..staging import check_room, scratch_in
+from ..staging import check_room, replacing_file
 from .divergence import Divergence
 from .layer_costs import LayerCost
 
@@ -44,16 +44,13 @@ def write_plots(evaluations: Sequence[Evaluation], folder: str) -> list[Path]:
     from matplotlib import style
 
     target = Path(folder).expanduser()
-    target.mkdir(parents=True, exist_ok=True)
     drawings = {BY_LAYER: error_by_layer, AGAINST_SIZE: error_against_size}
     # Names are users' text, in which $ must not start a formula.
-    with (
-        style.context(["default", {"text.parse_math": False}]),
-        scratch_in(target) as scratch,
-    ):
+    with style.context(["default", {"text.parse_math": False}]):
         for name, draw in drawings.items():
-            draw(evaluations).savefig(Path(scratch, name), dpi=130)
-        return [Path(scratch, name).replace(target / name) for name in drawings]
+            with replacing_file(target / name) as staged:
+                draw(evaluations).savefig(staged, dpi=130)
+    return [target / name for name in drawings]
 
 
 def error_by_layer(evaluations: Sequence[Evaluation]) -> Any:

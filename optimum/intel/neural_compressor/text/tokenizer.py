@@ -1,12 +1,14 @@
 """Finding a model's tokenizer, and holding text to what the model can read."""
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
-from ..model_files import find_file, may_have_files
+from ..model_files import Source, find_file, may_have_files
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
@@ -21,8 +23,24 @@ def find_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool = Fal
         raise ValueError(f"The tokenizer of {source} can't be loaded: {error}") from error
 
 
-def require_tokenizer(source: str | os.PathLike[str]) -> Any:
-    tokenizer = find_tokenizer(source)
+def tokenizer_beside(model: Any, **hub_options: Any) -> Any:
+    """The one that lay where the model was loaded from, or None."""
+    source = Source.of(model)
+    return find_tokenizer(source.name, **source.options | hub_options)
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Or a processor that holds one."""
+    tokenizer.save_pretrained(folder)
+    settings = json.loads(path.read_bytes()) if (path := folder / "tokenizer_config.json").exists() else {}
+    # Transformers writes this for a class without "Tokenizer" in its name, and then reads only a pair.
+    if isinstance(classes := settings.get("auto_map"), dict) and isinstance(classes.get("AutoTokenizer"), str):
+        classes["AutoTokenizer"] = [classes["AutoTokenizer"], None]
+        path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def require_tokenizer(source: str | os.PathLike[str], **hub_options: Any) -> Any:
+    tokenizer = find_tokenizer(source, **hub_options)
     if tokenizer is None:
         raise ValueError(f"{source} has no tokenizer files.")
     return tokenizer

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from transformers import PreTrainedModel, Trainer
+from transformers import CONFIG_NAME, PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
+from ..checkpoint.manifest import FACTS_FILE
+from ..checkpoint.ownership import ADAPTER_CONFIG, our_facts, refuse_adapter, superseded_in
+from ..saving import is_quantized_by_us
+from ..staging import PREFIX, put_in_place, staged_folder
 from .compression import Compression
-from .saving import place_checkpoint
 
-STAGING = ".optimum-inc-checkpoint"
+STAGING = f"{PREFIX}checkpoint"
 
 
 def _saving_own_names(model: Any) -> AbstractContextManager[Any]:
@@ -49,7 +52,8 @@ class CheckpointingTrainer(Trainer):
             self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
             (staged / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # A pickle, which resuming does not read.
             (staged / "training_args.json").write_text(self.args.to_json_string(), encoding="utf-8")
-            place_checkpoint(staged, run_folder / name)
+            put_in_place(staged, run_folder / name, superseded_in(run_folder / name, staged))
+            shutil.rmtree(staged.parent)
             rotate_checkpoints(
                 output_dir=str(run_folder),
                 save_total_limit=self.args.save_total_limit,
@@ -59,6 +63,18 @@ class CheckpointingTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run_folder / name))
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Trainer's own writes a float model over the earlier one."""
+        if self._staging or is_quantized_by_us(self.model):
+            return super()._save(output_dir, state_dict)
+        with staged_folder(target := Path(output_dir or self.args.output_dir).resolve()) as staged:
+            super()._save(str(staged), state_dict)
+            stale = superseded_in(target, staged)
+            if (staged / CONFIG_NAME).exists():  # A whole model, and no adapter.
+                refuse_adapter(target, (target / ADAPTER_CONFIG).exists())
+                stale |= {FACTS_FILE} if our_facts(target) else set()  # It tells of the model that is replaced.
+            put_in_place(staged, target, stale)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or super()._get_output_dir(trial))

@@ -3,6 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from ..checkpoint.card import has_users_text, read_card, read_facts, write_card
 from ..configuration.distillation import KnowledgeDistillationLossConfig
 from ..conversion.int8.padding import IGNORED_LABEL
 from ..nn.tensor import MatrixTensor
+from ..staging import locked
 from .checkpoints import CheckpointingTrainer
 from .compression import ORDER, Compression
 from .distillation.logits import logits_of, soft_loss
 from .pruning.technique import percent_of_zeros
 from .ranks import whole
-from .saving import save_final
+from .saving import check_not_input, save_final
 from .technique import Batch, Inputs, Run, Technique
 from .unused_columns import NamesUnusedColumns
 from .verbs import Verbs
@@ -84,9 +86,14 @@ class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._is_resumed, self._quantized_after = bool(resume_from_checkpoint), None
-        if self.model_init is None:
-            self._prepare(self.model)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        if self.compression.techniques or self._new_techniques():
+            self._check_not_input(self.args.output_dir)
+        is_trial = (args[0] if args else kwargs.get("trial")) is not None  # Of a search. Each has a folder of its own.
+        writes_checkpoints = self.args.save_strategy != "no" and self.is_world_process_zero()
+        with locked(self.args.output_dir) if writes_checkpoints and not is_trial else nullcontext():
+            if self.model_init is None:
+                self._prepare(self.model)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
@@ -156,6 +163,7 @@ class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
         configs = [self._quantized_after, *(getattr(self, f"{name}_config") for name in ORDER)]
         if self._staging is not None or all(config is None for config in configs):
             return super().save_model(output_dir, _internal_call)
+        self._check_not_input(output_dir or self.args.output_dir)
         final = self.final_model()
         if self.args.should_save:
             save_final(final, self.processing_class, self.compression.facts(), output_dir or self.args.output_dir)
@@ -170,7 +178,11 @@ class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
             return super().create_model_card(*args, **kwargs)
         if not has_users_text(card := read_card(folder)) or TRAINERS_MARK in card:
             super().create_model_card(*args, **kwargs)
-        write_card(folder, folder, self.hub_model_id)
+        write_card(folder, self.hub_model_id)
+
+    def _check_not_input(self, folder: str | os.PathLike[str]) -> None:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        check_not_input(folder, model=model, teacher=getattr(self.distillation_config, "teacher_model", None))
 
     def _new_techniques(self) -> list[Technique]:
         """Those whose config is given, and which are not at work yet."""

@@ -11,9 +11,8 @@ import gguf
 import torch
 from tqdm.auto import tqdm
 
-from ...staging import check_room, scratch_in
+from ...staging import check_room, replacing_file
 from ...weight import QuantizedWeight
-from ..folder import flush
 from .encoding import encode_floats, encode_quantized
 from .header import Header
 from .tensors import as_llama_cpp_takes, gguf_name, parameters_of
@@ -48,7 +47,7 @@ def write_gguf(model: Any, header: Header, path: str | os.PathLike[str]) -> list
     target, writer, family, config = check_file(path), header.writer, header.family, header.config
     parameters = [(name, gguf_name(family, config, name), value) for name, value in parameters_of(model, family)]
     written = []
-    with scratch_in(target.parent) as scratch, tempfile.TemporaryFile(dir=scratch) as tensors:
+    with replacing_file(target) as staged, tempfile.TemporaryFile(dir=staged.parent) as tensors:
         # The header comes first, and gives each tensor's type. Until all are known, their bytes wait on this disk.
         writer.temp_file = tensors  # type: ignore[assignment]
         if header.rotary_divisors is not None:
@@ -61,10 +60,8 @@ def write_gguf(model: Any, header: Header, path: str | os.PathLike[str]) -> list
         commonest = Counter(each.type for each in written if each.name.endswith("ffn_up.weight")).most_common(1)[0][0]
         writer.add_file_type(gguf.LlamaFileType[FILE_TYPES.get(commonest, f"MOSTLY_{commonest}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        finish(writer, staged := Path(scratch, "model.gguf"))
-        flush(staged.parent)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        staged.replace(check_file(path))
+        finish(writer, staged)
+        check_file(path)
     return written
 
 

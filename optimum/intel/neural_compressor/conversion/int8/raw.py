@@ -7,11 +7,12 @@ from typing import Any
 
 import transformers
 
+from ...model_files import Source
 from ...notices import say_once
 from ...text.columns import UnusedColumns, choose_column, listed
 from ...text.media import samples_at
 from ...text.sampling import hub_dataset, is_local, local_rows
-from ...text.tokenizer import context_length, find_tokenizer, well_formed
+from ...text.tokenizer import context_length, tokenizer_beside, well_formed
 
 LONGEST_TEXT = 512
 IMAGE_COLUMNS, SOUND_COLUMNS = ("image", "img"), ("audio",)
@@ -76,7 +77,7 @@ class Preparer:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        if (tokenizer := find_tokenizer(self.model.name_or_path)) is None:
+        if (tokenizer := tokenizer_beside(self.model)) is None:
             raise self._missing("text", "tokenizer")
         return tokenizer
 
@@ -89,8 +90,11 @@ class Preparer:
         return self._load("AutoFeatureExtractor", "sound", "feature extractor")
 
     def _load(self, auto_class: str, kind: str, tool: str) -> Any:
+        source = Source.of(self.model)
         try:
-            return getattr(transformers, auto_class).from_pretrained(self.model.name_or_path, trust_remote_code=False)
+            return getattr(transformers, auto_class).from_pretrained(
+                source.name, **{"trust_remote_code": False} | source.options
+            )
         except (OSError, ValueError) as error:
             raise self._missing(kind, tool) from error
 

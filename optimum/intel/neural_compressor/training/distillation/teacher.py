@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...text.tokenizer import find_tokenizer
+from ...text.tokenizer import tokenizer_beside
 from ..technique import Inputs, Run
 
 LABELS = ("labels", "start_positions", "end_positions")
@@ -51,8 +51,7 @@ def _check_vocabulary(teacher: Any, student: Any, tokenizer: Any) -> None:
     advice = "Both read the same token ids, so choose a teacher with the student's tokenizer"
     if theirs and ours and theirs != ours:
         raise ValueError(f"The teacher has a vocabulary of {theirs} tokens, and the student of {ours}. {advice}.")
-    source = getattr(teacher, "name_or_path", "")
-    own = find_tokenizer(source, local_files_only=True) if source and hasattr(tokenizer, "get_vocab") else None
+    own = tokenizer_beside(teacher, local_files_only=True) if hasattr(tokenizer, "get_vocab") else None
     if own is not None:
         known = {index: token for token, index in own.get_vocab().items()}
         for token, index in tokenizer.get_vocab().items():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ...configuration.distillation import DistillationConfig, KnowledgeDistillationLossConfig
+from ...model_files import Source, public_name
 from ..probing import evaluating
 from ..technique import Batch, Run, Technique
 from .layers import LayersLoss
@@ -65,7 +66,8 @@ class Distillation(Technique):
             self.layers.load_state_dict(state)
 
     def facts(self) -> dict[str, Any]:
+        teacher = self.config.teacher_model
         return {
-            "teacher_model_name_or_path": getattr(self.config.teacher_model, "name_or_path", None),
+            "teacher_model_name_or_path": public_name(Source.of(teacher).name) if teacher is not None else None,
             "temperature": getattr(self.config.criterion, "temperature", None),
         }

@@ -17,7 +17,7 @@ from ...conversion.state import cast
 from ...conversion.team import current_team
 from ...kernels.library import SPAN
 from ...nn.layers import run_experts_one_by_one
-from ...text.tokenizer import find_tokenizer, require_tokenizer
+from ...text.tokenizer import require_tokenizer, tokenizer_beside
 from ...weight import Rounding
 from ..technique import Export, Run, Technique
 from .inputs import InputRounder, Observation, update_ranges
@@ -121,7 +121,7 @@ class AwareTraining(Technique):
         if isinstance(own, str | os.PathLike):
             return require_tokenizer(own)
         given = [tokenizer for tokenizer in (own, trainers) if tokenizer is not None]
-        return given[0] if given else find_tokenizer(model.name_or_path)
+        return given[0] if given else tokenizer_beside(model)
 
 
 def _by_layer(state: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:

@@ -16,10 +16,11 @@ from .labels import Labels
 class Models:
     """Making it reads configs and the tokenizer, so that mistakes show before any weights are fetched."""
 
-    def __init__(self, workflow: Workflow) -> None:
+    def __init__(self, workflow: Workflow, trust_remote_code: bool = False) -> None:
         self.name = os.path.expanduser(workflow.model_name_or_path)
         self.teacher_name = os.path.expanduser(workflow.teacher_model_name_or_path or "")
         self.options: dict[str, Any] = {"cache_dir": workflow.cache_dir, "token": workflow.use_auth_token or None}
+        self.options["trust_remote_code"] = trust_remote_code
         self.own_options = self.options | {"revision": workflow.model_revision}
         self.config = read_config(self.name, **self.own_options)
         check_float_config(self.config)

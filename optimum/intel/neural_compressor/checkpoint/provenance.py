@@ -1,0 +1,82 @@
+"""What Transformers knows while it loads a model, and then forgets: its options, and the weights it did not use."""
+
+import functools
+import re
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..model_files import IN_HUB_CACHE, Source
+from ..notices import say_once
+from .report import LayerRecord
+
+UNUSED = "_optimum_inc_unused"
+# Older files hold these buffers, which a model computes.
+COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$")
+
+_loading: ContextVar[Source | None] = ContextVar("loading", default=None)
+
+
+def source_in_loading(model: Any, files: list[str] | None) -> Source:
+    """For a hook inside `from_pretrained`. If that very call imported this package, the files tell what they can."""
+    if (source := _loading.get()) and source.name:
+        return source
+    source, folder = Source(model.name_or_path), Path(files[0]).parent if files else None
+    if folder and source.folder:
+        return Source(str(folder))
+    if folder and (cached := IN_HUB_CACHE.search(path := folder.as_posix())):
+        return replace(source, revision=cached[2], subfolder=path[cached.end() :], cache_dir=path[: cached.start()])
+    return source
+
+
+def name_unused_weights(model: Any) -> list[LayerRecord]:
+    """Those of the float model's files, such as a head of another task, or layers that predict several tokens."""
+    if not (names := vars(model).pop(UNUSED, None)):
+        return []
+    cause = f"{type(model).__name__} has no place for it"
+    say_once(
+        f"{type(model).__name__} has no place for {len(names)} of the tensors of {model.name_or_path}, "
+        f"so the quantized model lacks them: {', '.join(_briefly(names))}."
+    )
+    return [LayerRecord(name, "left out", note=cause) for name in names]
+
+
+def register() -> None:
+    """For float models too, since any of them may be quantized later."""
+    stock_from_pretrained = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    stock_adjust = PreTrainedModel._adjust_missing_and_unexpected_keys
+
+    @functools.wraps(stock_from_pretrained)
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        source = Source.given(pretrained_model_name_or_path or "", kwargs)
+        earlier = _loading.set(source)
+        try:
+            loaded = stock_from_pretrained(cls, pretrained_model_name_or_path, *args, **kwargs)
+        finally:
+            _loading.reset(earlier)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if source.name and model.name_or_path == str(pretrained_model_name_or_path):  # Not so for an adapter's base.
+            source.remember(model)
+        return loaded
+
+    @functools.wraps(stock_adjust)
+    def adjust(self: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
+        # Here, before Transformers strikes out those that it keeps silent about.
+        if unused := sorted(key for key in loading_info.unexpected_keys if not COMPUTED.search(key)):
+            vars(self)[UNUSED] = unused
+        return stock_adjust(self, loading_info, *args, **kwargs)
+
+    PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
+    PreTrainedModel._adjust_missing_and_unexpected_keys = adjust  # type: ignore[method-assign]
+
+
+def _briefly(names: Iterable[str], most: int = 8) -> list[str]:
+    """By the first two parts of their names, if they are many."""
+    shown = list(names)
+    if len(shown) > most:
+        shown = sorted({re.sub(r"^([^.]+\.[^.]+(\.\d+)?)\..+", r"\1.*", name) for name in shown})
+    return shown if len(shown) <= most else [*shown[:most], "and more"]
