@@ -104,7 +104,7 @@ class INCHfQuantizer(HfQuantizer):
                 read_on_demand(model)
             config = on_device(self.quantization_config, self.placement.first_gpu if self.placement else CPU)
             return place(quantize_in_place(model, config), self.placement)
-        vars(model).pop(provenance.UNUSED, None)  # They are the packed weights.
+        provenance.take_unused(model)  # They are the packed weights.
         reader = self.__dict__.pop("reader")
         try:
             config = config_from_options(reader.manifest.options)

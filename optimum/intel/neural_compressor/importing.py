@@ -14,6 +14,7 @@ from .checkpoint.foreign.layer import Format
 from .checkpoint.foreign.reader import Contents, ForeignReader
 from .checkpoint.foreign.store import find_shards, open_store
 from .checkpoint.old_pickle import UnsupportedFile
+from .checkpoint.provenance import take_unused
 from .checkpoint.report import LayerRecord, Report
 from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file
 from .configuration.imported import ImportedConfig
@@ -77,6 +78,7 @@ def import_model(
     if unused := ", ".join(contents.unused):
         say_once(f"{name} holds weights that {type(empty).__name__} does not use, and that it will not save: {unused}.")
     model = _assemble(name, empty, contents, build, hub_options)
+    take_unused(model)  # They are named above.
 
     sites = find_sites(model)
     embeddings = [site for site in sites if _is_float_embedding(site)] if wanted.embedding_bits != FLOAT_BITS else []

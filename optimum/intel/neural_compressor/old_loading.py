@@ -14,6 +14,7 @@ from .assembly import Build, build_with_blanks, settle_ties
 from .auto import finish_quantized
 from .checkpoint.old_int8 import OldWeights, read_old_weights
 from .checkpoint.old_pickle import UnsupportedFile, read_state
+from .checkpoint.provenance import note_unused
 from .checkpoint.report import LayerRecord, Report
 from .checkpoint.weight_files import renamer, spellings
 from .configuration.post_training import PostTrainingQuantConfig
@@ -72,8 +73,10 @@ def _install_all(source: str, model: Any, old: OldWeights) -> None:
         names = spellings(model, rename(stored_name))
         if name := next((each for each in names if each in own), None):
             matched[name] = stored_name
-        elif any(NUMBER.sub("", each) in kinds for each in names):  # A head of another task is passed over.
+        elif any(NUMBER.sub("", each) in kinds for each in names):
             raise ValueError(f"{source} is damaged: it stores {stored_name}, but config.json has fewer layers.")
+        else:  # A head of another task.
+            note_unused(model, [stored_name])
     for name, stored_name in matched.items():
         holders = [find_holder(model, each) for each in own[name] if each == name or each not in matched]
         if (table := old.tables.get(stored_name)) is None:

@@ -33,9 +33,18 @@ def source_in_loading(model: Any, files: list[str] | None) -> Source:
     return source
 
 
+def note_unused(model: Any, names: Iterable[str]) -> None:
+    if unused := {*take_unused(model), *(name for name in names if not COMPUTED.search(name))}:
+        vars(model)[UNUSED] = sorted(unused)
+
+
+def take_unused(model: Any) -> list[str]:
+    return vars(model).pop(UNUSED, [])
+
+
 def name_unused_weights(model: Any) -> list[LayerRecord]:
     """Those of the float model's files, such as a head of another task, or layers that predict several tokens."""
-    if not (names := vars(model).pop(UNUSED, None)):
+    if not (names := take_unused(model)):
         return []
     cause = f"{type(model).__name__} has no place for it"
     say_once(
@@ -66,8 +75,7 @@ def register() -> None:
     @functools.wraps(stock_adjust)
     def adjust(self: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
         # Here, before Transformers strikes out those that it keeps silent about.
-        if unused := sorted(key for key in loading_info.unexpected_keys if not COMPUTED.search(key)):
-            vars(self)[UNUSED] = unused
+        note_unused(self, loading_info.unexpected_keys)
         return stock_adjust(self, loading_info, *args, **kwargs)
 
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
