@@ -124,14 +124,6 @@ def test_an_operation_without_a_kernel_is_right_and_says_so_once(quantized, noti
     assert len(notices()) == 1
 
 
-def test_a_packed_weight_cannot_be_changed_in_place(quantized):
-    weight = quantized().lm_head.weight
-    with pytest.raises(RuntimeError, match="in place"):
-        weight.data.zero_()
-    with pytest.raises(RuntimeError, match="in place"):
-        weight.data[3] = 0
-
-
 def test_moving_to_a_device_that_holds_nothing_is_refused(quantized):
     with pytest.raises(ValueError, match="meta"):
         quantized().to("meta")

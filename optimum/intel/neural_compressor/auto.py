@@ -39,7 +39,7 @@ from .conversion.stored import ON_DISK, read_on_demand
 from .kernels.backends import staging
 from .kernels.devices import CPU
 from .model_files import Source
-from .nn.compiling import spare_packed_weights
+from .nn.compiling import refuse_exported_experts, spare_packed_weights
 from .nn.layers import memory_footprint
 from .nn.placement import Placement, place
 from .runtime.attach import attach
@@ -209,6 +209,7 @@ def register() -> None:
     provenance.register()
     after_import("peft", wrap_peft)
     after_import("torch._dynamo.variables.builder", spare_packed_weights)
+    after_import("torch.export._trace", refuse_exported_experts)
     register_quantization_config(METHOD)(INCWeightQuantizationConfig)
     register_quantizer(METHOD)(INCHfQuantizer)
     stock_from_dict, stock_from_config = AutoQuantizationConfig.from_dict, AutoHfQuantizer.from_config

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..weight import QuantizedWeight, Rounding
-from . import library
+from . import library, memory
 from .matrix import Window
 from .native import NativeMatrix, address, check_operands, checked_weight, gradients, is_traced, needs_gradient
 
@@ -24,10 +24,16 @@ class Int8Matrix(NativeMatrix):
         sums = torch.cat([part.sum(1) for part in weight.codes().split(256)])
         self.totals = F.pad((sums - zeros * self.inputs).float(), (0, -self.outputs % library.PANEL))
         scales = self.input_scales
-        self.multipliers = None if scales.multipliers is None else scales.multipliers.detach().contiguous()
+        self.multipliers = None if scales.multipliers is None else scales.multipliers.detach().clone()
         self.nbytes += self.totals.nbytes + (0 if self.multipliers is None else self.multipliers.nbytes)
-        self.operands = (self.data, self.layout, self.totals, self.multipliers, scales.scale or 0.0, scales.zero_point)
-        self._projection = make_projection(self.struct, *self.operands[2:])
+        vectors, grid = (self.totals, self.multipliers), (scales.scale or 0.0, scales.zero_point)
+        self.operands = (
+            self.data,
+            self.layout,
+            *(part if part is None else memory.lend(part) for part in vectors),
+            *grid,
+        )
+        self._projection = make_projection(self.struct, *vectors, *grid)
 
     def projection(self) -> library.Projection:
         return library.Projection.from_buffer_copy(self._projection)

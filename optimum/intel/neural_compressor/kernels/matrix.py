@@ -136,7 +136,9 @@ class PackedMatrix(Matrix):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.unpack().to(self.device), self.rounding, self.is_table)
+        from .pickling import reduce  # It needs every back end.
+
+        return reduce(self)
 
 
 class WrappedMatrix(PackedMatrix):

@@ -31,6 +31,14 @@ def allocate(size: int) -> torch.Tensor:
     return torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=offset)
 
 
+def lend(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a storage of its own, for a graph to hold.
+
+    Sending that graph to another process moves its tensors, and would free what the kernels point to.
+    """
+    return torch.from_dlpack(tensor)
+
+
 def _map(size: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has the advice, and it may be switched off.

@@ -25,8 +25,8 @@ class NativeMatrix(PackedMatrix):
         self.layout = [self.outputs, self.inputs, scheme.bits, group, scale_type, int(not scheme.symmetric)]
         self.struct = library.Weight(None, *self.layout)
         self.nbytes = library.load().c.inc_packed_bytes(ctypes.byref(self.struct))
-        self.data = memory.allocate(self.nbytes)
-        self.struct.data = self.data.data_ptr()
+        self._memory = memory.allocate(self.nbytes)
+        self.data, self.struct.data = memory.lend(self._memory), self._memory.data_ptr()
         self._copy(library.load().c.inc_pack, weight)
 
     @classmethod
@@ -47,16 +47,16 @@ class NativeMatrix(PackedMatrix):
         return rows_op(ids, self.data, self.layout) if is_traced(ids) else _rows(ids, self.struct)
 
     def dequantize(self) -> torch.Tensor:
-        return self.rows(torch.arange(self.outputs))
+        return self.rows(torch.arange(self.outputs, device="cpu"))
 
     def unpack(self) -> QuantizedWeight:
-        shape = (self.outputs, self.scheme.groups(self.inputs))
+        shape, empty = (self.outputs, self.scheme.groups(self.inputs)), self._memory.new_empty
         weight = QuantizedWeight(
             self.scheme,
             self.inputs,
-            torch.empty(self.outputs, word_count(self.inputs, self.scheme.bits), dtype=torch.int32),
-            torch.empty(shape, dtype=self.scale_dtype),
-            None if self.scheme.symmetric else torch.empty(shape, dtype=torch.uint8),
+            empty((self.outputs, word_count(self.inputs, self.scheme.bits)), dtype=torch.int32),
+            empty(shape, dtype=self.scale_dtype),
+            None if self.scheme.symmetric else empty(shape, dtype=torch.uint8),
             self.input_scales,
         )
         self._copy(library.load().c.inc_unpack, weight)
@@ -66,6 +66,8 @@ class NativeMatrix(PackedMatrix):
         parts = [
             None if part is None else part.contiguous() for part in (weight.words, weight.scales, weight.zero_points)
         ]
+        if any(part is not None and not (part.is_cpu and part.data_ptr()) for part in parts):
+            raise ValueError("A quantized weight is packed and unpacked in the CPU's memory, not with fake tensors.")
         library.check(function(ctypes.byref(self.struct), *map(address, parts), torch.get_num_threads()))
 
 
@@ -86,7 +88,10 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 
 def is_traced(x: torch.Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(x) is not torch.Tensor or torch.jit.is_tracing()
+    """Whether a kernel must be called as an op: someone watches the ops, or `x` is more than its memory."""
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor:
+        return True
+    return torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0 or x.is_neg() or x._is_zerotensor()
 
 
 def needs_gradient(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -95,6 +100,8 @@ def needs_gradient(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
 
 def check_operands(x: torch.Tensor, bias: torch.Tensor | None, weight: library.Weight) -> torch.Tensor | None:
     """Returns the bias as the kernels take it."""
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError("A quantized layer takes a dense tensor, not a nested, sparse or MKL-DNN one.")
     shape = x.shape
     if x.dtype not in TYPE_CODES or not x.is_cpu:
         raise TypeError(
@@ -160,7 +167,7 @@ def gradients(
     flat, step = gradient.reshape(-1, outputs), max(1, GRADIENT_SLICE // inputs)
     of_x = flat.new_zeros((len(flat), inputs), dtype=torch.float32)
     for first in range(0, outputs, step):
-        rows = rows_op(torch.arange(first, min(first + step, outputs)), data, layout)
+        rows = rows_op(torch.arange(first, min(first + step, outputs), device=data.device), data, layout)
         of_x.addmm_(flat[:, first : first + step].float(), rows)
     return of_x.to(gradient.dtype).view(*gradient.shape[:-1], inputs), flat.sum(0) if has_bias else None
 

@@ -1,7 +1,6 @@
 """A weight whose columns are in another order than its inputs, on any back end."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -24,6 +23,3 @@ class OrderedMatrix(WrappedMatrix):
 
     def unpack(self) -> QuantizedWeight:
         return replace(self.inner.unpack(), input_order=self.order.cpu())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedMatrix, (self.inner, self.order)

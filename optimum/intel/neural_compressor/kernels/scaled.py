@@ -1,7 +1,6 @@
 """A weight whose inputs are multiplied first, on a back end that does not do that itself."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -22,6 +21,3 @@ class ScaledMatrix(WrappedMatrix):
 
     def unpack(self) -> QuantizedWeight:
         return replace(self.inner.unpack(), input_scales=self.input_scales.to("cpu"))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ScaledMatrix, (self.inner, self.multipliers)

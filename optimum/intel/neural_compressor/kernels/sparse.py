@@ -41,7 +41,7 @@ class SparseMatrix(PackedMatrix):
         self.quads = torch.cat(parts, dim=1)
         self.scales = F.pad(weight.scales[:, 0].float(), (0, -self.outputs % library.PANEL))
         self.totals = blocks.sum(1).flatten().float()
-        self.multipliers = None if (given := self.input_scales.multipliers) is None else given.detach().contiguous()
+        self.multipliers = None if (given := self.input_scales.multipliers) is None else given.detach().clone()
         held = (self.quads, self.starts, self.scales, self.totals, self.multipliers)
         self.nbytes = sum(part.nbytes for part in held if part is not None)
         group = self.inputs + -self.inputs % library.SPAN

@@ -1,8 +1,9 @@
-"""Lets `torch.compile` pass a packed weight that two modules share."""
+"""What `torch.compile` and `torch.export` must be told about packed weights."""
 
+from functools import wraps
 from typing import Any
 
-from .tensor import MatrixTensor
+from .tensor import MatrixTensor, refuse_graph
 
 
 def spare_packed_weights(builder: Any) -> None:
@@ -16,3 +17,16 @@ def spare_packed_weights(builder: Any) -> None:
                 stock(self, value, *args, **kwargs)
 
         builder.VariableBuilder.mark_static_input = mark_static_input
+
+
+def refuse_exported_experts(trace: Any) -> None:
+    """Export would stop in the model's own code, with advice that can't help."""
+    stock = trace._export
+
+    @wraps(stock)
+    def export(mod: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(weight, MatrixTensor) and weight.stacked for weight in mod.parameters()):
+            refuse_graph("torch.export")
+        return stock(mod, *args, **kwargs)
+
+    trace._export = export

@@ -1,41 +1,56 @@
 """The common layers, with a direct way to their kernel. Any other module works through `MatrixTensor` alone."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from .products import is_matrix
 from .tensor import MatrixTensor
 
 # A module, and the name of one of its parameters.
 Holder = tuple[nn.Module, str]
 
 
-class QuantizedLinear(nn.Linear):
+class _Quantized:
+    """Its weight may have been replaced, as pruning and `functional_call` do. It then runs as its float class does."""
+
+    def _scheme(self: Any) -> str:
+        return str(self.weight.matrices[0].scheme) if hasattr(self.weight, "matrices") else "float"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("torch.jit.script does not take a quantized model: use torch.export or torch.compile.")
+
+
+class QuantizedLinear(_Quantized, nn.Linear):
     weight: Any
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.weight.matrices[0].linear(input, self.bias)
+        if is_matrix(weight := self.weight, transposed=False):
+            return weight.matrices[0].linear(input, self.bias)
+        return super().forward(input)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self.weight.matrices[0].scheme}"
+        return f"{super().extra_repr()}, {self._scheme()}"
 
 
-class QuantizedConv1D(Conv1D):
+class QuantizedConv1D(_Quantized, Conv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.weight.matrices[0].linear(x, self.bias)
+        if is_matrix(weight := self.weight, transposed=True):
+            return weight.matrices[0].linear(x, self.bias)
+        return super().forward(x)
 
     def __repr__(self) -> str:
-        return f"QuantizedConv1D(nf={self.nf}, nx={self.nx}, {self.weight.matrices[0].scheme})"
+        return f"QuantizedConv1D(nf={self.nf}, nx={self.nx}, {self._scheme()})"
 
 
-class QuantizedEmbedding(nn.Embedding):
+class QuantizedEmbedding(_Quantized, nn.Embedding):
     weight: Any
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self.weight.matrices[0].scheme}"
+        return f"{super().extra_repr()}, {self._scheme()}"
 
 
 QUANTIZED_CLASSES: dict[type, type] = {
