@@ -38,10 +38,11 @@ def test_a_sample_stays_small_and_draws_from_early_and_late_rows_alike():
 
 
 @pytest.mark.parametrize("rounding", [Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE])
-def test_the_roundings_that_layers_are_judged_by_are_those_of_the_kernels(rounding):
-    x = normal(9, 128) + 1
+@pytest.mark.parametrize("width", [128, 160, 120, 80])
+def test_the_roundings_that_layers_are_judged_by_are_those_of_the_kernels(rounding, width):
+    x = normal(9, width) + 1
     scales = InputScales(None, *static_grid(-1, 3)) if rounding == Rounding.STATIC else InputScales()
-    identity = round_to_nearest(torch.eye(128), Scheme(8, -1, True), torch.float32)
+    identity = round_to_nearest(torch.eye(width), Scheme(8, -1, True), torch.float32)
     weight = QuantizedWeight(**vars(identity) | {"input_scales": scales})
     judged = rounded(x, rounding, scales)
     assert (pack(weight, rounding=rounding).linear(x) - judged).norm() < 0.1 * (judged - x).norm()

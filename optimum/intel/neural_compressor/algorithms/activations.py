@@ -4,7 +4,7 @@ import torch
 
 from ..weight import InputScales, Rounding
 
-BLOCK = 64
+BLOCK, SHORT_BLOCK = 64, 32
 TINY = 1e-30
 
 
@@ -25,7 +25,9 @@ def rounded(x: torch.Tensor, rounding: Rounding, scales: InputScales) -> torch.T
     if rounding == Rounding.TOKEN:
         return _on_grid(x, (x.amax(1, keepdim=True).clamp(min=0) - x.amin(1, keepdim=True).clamp(max=0)) / 255)
     if rounding == Rounding.ONCE:
-        return torch.cat([_on_grid(part, part.abs().amax(1, keepdim=True) / 127) for part in x.split(BLOCK, 1)], 1)
+        # The kernels pad a row to whole short blocks, and join them in pairs only if none is left over.
+        size = SHORT_BLOCK if -(-x.shape[1] // SHORT_BLOCK) % 2 else BLOCK
+        return torch.cat([_on_grid(part, part.abs().amax(1, keepdim=True) / 127) for part in x.split(size, 1)], 1)
     return x
 
 
