@@ -73,7 +73,9 @@ def test_an_unknown_method_is_refused_before_its_weights_are_looked_for(tmp_path
         INCModelForCausalLM.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("options", [{"file_name": "a.bin"}, {"use_auth_token": "a", "token": "b"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"file_name": "a.bin"}, {"use_auth_token": "a", "token": "b"}, {"export": True}], ids=str
+)
 def test_old_arguments_that_cannot_work_are_refused(options, float_folder):
     with pytest.raises(ValueError, match=next(iter(options))):
         INCModelForCausalLM.from_pretrained(float_folder, **options)

@@ -56,9 +56,9 @@ def test_the_sizes_of_batches_and_blocks_reach_the_solver():
 @pytest.mark.parametrize(
     "option",
     [
-        *({"bits": bits} for bits in (7, 4.0, "4", True)),
-        *({"group_size": size} for size in (0, 48, -2, 32.0)),
-        *({"embedding_bits": bits} for bits in (1, 8.0)),
+        *({"bits": bits} for bits in (7, 4.5, "4", True)),
+        *({"group_size": size} for size in (0, 48, -2, 32.5)),
+        *({"embedding_bits": bits} for bits in (1, 8.5)),
         *({"modules_to_not_convert": names} for names in ("lm_head", [1], 5)),
         *({"damp_percent": share} for share in (-1, 2, "a", float("nan"))),
         {"sym": "no"},
@@ -87,11 +87,6 @@ def test_an_impossible_value_is_refused_by_name(option):
 def test_rounding_to_nearest_refuses_options_of_calibration(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} would have no effect"):
         INCWeightQuantizationConfig(**option)
-
-
-def test_an_unknown_keyword_is_refused():
-    with pytest.raises(TypeError, match="groupsize"):
-        INCWeightQuantizationConfig(groupsize=32)
 
 
 def test_an_attribute_set_later_is_checked_and_used():

@@ -129,7 +129,7 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
         if prompts is None:
             call_options.setdefault("num_inference_steps", PROBE_STEPS)
         if "num_inference_steps" in call_options:
-            read_count("num_inference_steps", call_options["num_inference_steps"])
+            call_options["num_inference_steps"] = read_count("num_inference_steps", call_options["num_inference_steps"])
 
         def calibrate(_: nn.Module) -> None:
             generator = torch.Generator().manual_seed(seed)

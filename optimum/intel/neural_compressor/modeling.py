@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from .configuration.names import refuse_unknown
 from .loading import load_model
 from .task_names import LOADERS
 
@@ -24,7 +25,9 @@ class INCModel:
         inc_config: Any = None,
         *,
         generation_config: Any = None,
+        **unknown: Any,
     ) -> Any:
+        refuse_unknown(cls, unknown, ("config", "model_save_dir", "inc_config", "generation_config"))
         if not isinstance(model, transformers.PreTrainedModel):
             raise TypeError(
                 f"{cls.__name__}(...) takes a Transformers model, not {type(model).__name__}. "
@@ -53,9 +56,12 @@ class INCModel:
         quantization_config: Any = None,
         use_auth_token: bool | str | None = None,
         file_name: str | None = None,
+        export: bool = False,
         **kwargs: Any,
     ) -> Any:
         """Other keywords are those of the `from_pretrained` of Transformers' auto classes."""
+        if export:
+            raise ValueError("export=True is not supported: a model stays a PyTorch model, and is not traced.")
         if use_auth_token is not None and kwargs.setdefault("token", use_auth_token) is not use_auth_token:
             raise ValueError("Give token or use_auth_token, not both.")
         return cls(load_model(model_id, cls.auto_model_class, config, quantization_config, file_name, **kwargs))

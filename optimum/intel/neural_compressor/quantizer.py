@@ -86,6 +86,7 @@ class INCQuantizer(OptimumQuantizer):
         **kwargs: Any,
     ) -> None:
         kwargs.pop("weight_only", None)  # The config says so already.
+        kwargs["save_onnx_model"] = kwargs.get("save_onnx_model") or None  # False asks for nothing.
         _refuse("since a folder's files have fixed names", file_name=file_name)
         _refuse("by INCQuantizer.quantize", **kwargs)
         config = copy.copy(check_config(quantization_config))

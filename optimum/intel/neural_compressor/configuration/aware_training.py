@@ -5,6 +5,7 @@ from typing import Any
 
 from .criteria import AccuracyCriterion, TuningCriterion
 from .int8_recipe import Int8Recipe
+from .names import checks_keywords
 from .post_training import INCQuantizationMode, PostTrainingQuantConfig
 
 SHARED = (
@@ -13,6 +14,7 @@ SHARED = (
 )
 
 
+@checks_keywords
 class QuantizationAwareTrainingConfig:
     """Int8 weights and activations, for `INCTrainer`. docs/aware-training.md describes each argument."""
 

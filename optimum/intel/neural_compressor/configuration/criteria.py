@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from .names import checks_keywords
 from .values import read_choice, read_count, read_flag
 
 STRATEGIES = ("basic", "mse", "mse_v2")
@@ -11,6 +12,7 @@ STRATEGIES = ("basic", "mse", "mse_v2")
 OBJECTIVES = ("performance", "modelsize", "footprint")
 
 
+@checks_keywords
 @dataclass
 class AccuracyCriterion:
     higher_is_better: bool = True
@@ -32,6 +34,7 @@ class AccuracyCriterion:
         return score >= self.bound(baseline) if self.higher_is_better else score <= self.bound(baseline)
 
 
+@checks_keywords
 @dataclass
 class TuningCriterion:
     strategy: str = "basic"
@@ -46,6 +49,6 @@ class TuningCriterion:
             raise ValueError(f"strategy_kwargs={self.strategy_kwargs!r} is not supported: no strategy has options.")
         if type(self.timeout) not in (int, float) or not 0 <= self.timeout < math.inf:
             raise ValueError(f"timeout={self.timeout!r} must be a number of seconds, or 0 for no limit.")
-        read_count("max_trials", self.max_trials)
+        self.max_trials = read_count("max_trials", self.max_trials)
         for objective in self.objective if isinstance(self.objective, list) and self.objective else [self.objective]:
             read_choice("objective", objective, OBJECTIVES)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from .names import checks_keywords
 from .values import read_flag, read_rate
 
 
@@ -18,6 +19,7 @@ class Tap:
     pick: Any = None
 
 
+@checks_keywords
 class KnowledgeDistillationLossConfig:
     """Each pair is for the labels first, and the teacher's logits second."""
 
@@ -32,6 +34,7 @@ class KnowledgeDistillationLossConfig:
         self.loss_weights = _read_weights(loss_weights, 2)
 
 
+@checks_keywords
 class IntermediateLayersKnowledgeDistillationLossConfig:
     """Each mapping is `[(name,)]` for both models, or `[(student's,), (teacher's,)]`."""
 
@@ -55,6 +58,7 @@ class IntermediateLayersKnowledgeDistillationLossConfig:
         return [_read_mapping(mapping) for mapping in self.layer_mappings]
 
 
+@checks_keywords
 class DistillationConfig:
     """Without `teacher_model`, the training set needs a column `teacher_logits`."""
 

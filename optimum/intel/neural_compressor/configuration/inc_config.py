@@ -14,6 +14,7 @@ from optimum.configuration_utils import BaseConfig
 from ..model_files import public_name
 from ..staging import replacing_file
 from ..version import __version__
+from .names import nearest
 
 PARTS = ("quantization", "pruning", "distillation")
 # Our folders keep these beside the summary, for loading and saving.
@@ -25,11 +26,17 @@ class INCConfig(BaseConfig):
 
     def __init__(self, quantization: Any = None, pruning: Any = None, distillation: Any = None, **kwargs: Any) -> None:
         """Each part is a config or a dict. Other keywords, such as versions, become attributes."""
+        for name in kwargs:
+            if part := nearest(name.removesuffix("_config"), PARTS, cutoff=0.85):
+                raise TypeError(f"{type(self).__name__} has no argument {name!r}: did you mean {part!r}?")
         super().__init__()
         self.quantization, self.pruning = _quantization(quantization), _pruning(pruning)
         self.distillation = _distillation(distillation)
-        others = {"torch_version": str(torch.__version__), "optimum_inc_version": __version__} | kwargs
-        self._others = tuple(others)
+        self._others: tuple[str, ...] = ()
+        self._add({"torch_version": str(torch.__version__), "optimum_inc_version": __version__} | kwargs)
+
+    def _add(self, others: Mapping[str, Any]) -> None:
+        self._others = tuple(dict.fromkeys((*self._others, *others)))
         for name, value in others.items():
             setattr(self, name, value)
 
@@ -44,7 +51,10 @@ class INCConfig(BaseConfig):
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], **kwargs: Any) -> "INCConfig":
-        return cls(**{name: value for name, value in config_dict.items() if name not in BOOKKEEPING} | kwargs)
+        config = cls(**{name: config_dict[name] for name in PARTS if name in config_dict} | kwargs)
+        # A stored key is kept, even one that looks misspelt.
+        config._add({name: value for name, value in config_dict.items() if name not in (*PARTS, *BOOKKEEPING, *kwargs)})
+        return config
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **hub_options: Any) -> "INCConfig":

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .names import checks_keywords
 from .recipe import FLOAT_BITS, Recipe
 from .values import read_flag
 from .weight_only import INCWeightQuantizationConfig
@@ -29,9 +30,8 @@ def calibration_defaults(dataset: Any) -> dict[str, int]:
 
 
 class _LegacyConfig(INCWeightQuantizationConfig):
-    def __init__(self, method: str, quant_lm_head: bool, /, **keywords: Any) -> None:
+    def __init__(self, method: str, quant_lm_head: bool, /, weight_dtype: Any = None, **keywords: Any) -> None:
         keywords.setdefault("device", "auto")
-        weight_dtype = keywords.pop("weight_dtype", None)
         if str(keywords.pop("quant_method", method)).lower() != method:
             raise ValueError(f"quant_method of {type(self).__name__} is always {method}.")
         _refuse("this class fixes the bits. Use INCWeightQuantizationConfig", max_size=keywords.get("max_size"))
@@ -63,6 +63,7 @@ class _LegacyConfig(INCWeightQuantizationConfig):
         return replace(recipe, skipped_modules=tuple(name for name in recipe.skipped_modules if name not in HEAD_NAMES))
 
 
+@checks_keywords
 class RtnConfig(_LegacyConfig):
     def __init__(
         self,
@@ -97,6 +98,7 @@ class _CalibratedConfig(_LegacyConfig):
         super().__init__(method, quant_lm_head, **keywords | calibration_defaults(keywords["dataset"]) | given)
 
 
+@checks_keywords
 class GPTQConfig(_CalibratedConfig):
     blocksize = _alias("block_size")
 
@@ -147,6 +149,7 @@ class GPTQConfig(_CalibratedConfig):
         )
 
 
+@checks_keywords
 class AwqConfig(_CalibratedConfig):
     def __init__(
         self,
@@ -199,6 +202,7 @@ class AwqConfig(_CalibratedConfig):
         self.sym = not read_flag("zero_point", value)
 
 
+@checks_keywords
 class TeqConfig(_CalibratedConfig):
     def __init__(
         self,
@@ -239,6 +243,7 @@ class TeqConfig(_CalibratedConfig):
         )
 
 
+@checks_keywords
 class AutoRoundConfig(_CalibratedConfig):
     def __init__(
         self,

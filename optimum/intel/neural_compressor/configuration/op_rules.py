@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .values import as_pairs
+from .names import suggestion
+from .values import as_pairs, as_whole
 
 TYPES, NAMES = "op_type_dict", "op_name_dict"
 OBSERVERS = ("minmax", "kl", "percentile")
@@ -160,14 +161,14 @@ def _read_settings(part: str, values: Any) -> Settings:
     read = {}
     for name, value in values.items():
         if name not in CHOICES[part]:
-            raise ValueError(f"the {part} has no setting {name!r}: use {', '.join(CHOICES[part])}.")
+            raise ValueError(f"the {part} has no setting {name!r}: {suggestion(name, CHOICES[part])}")
         # A list holds what the user would allow, so the first that we have will do.
         allowed, choices = value if isinstance(value, list | tuple) else [value], CHOICES[part][name]
         usable: list[Any]
         if choices:
             usable = [str(each).lower() for each in allowed if str(each).lower() in choices]
         else:
-            usable = [each for each in allowed if type(each) is int]
+            usable = [each for each in map(as_whole, allowed) if type(each) is int]
         if not usable:
             cure = ", ".join(choices or ["a whole number"])
             raise ValueError(f"the {part}'s {name}={value!r} is not supported: use {cure}.")

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..weight import WHOLE_ROW, Scheme
+from .names import suggestion
 from .recipe import FLOAT_BITS, REGEX_PREFIX, Override
-from .values import as_pairs, read_bits_or_float, read_flag
+from .values import as_pairs, as_whole, read_bits_or_float, read_flag
 
 SETTINGS = ("bits", "group_size", "sym")
 
@@ -39,10 +40,10 @@ def write_overrides(overrides: tuple[Override, ...]) -> list[list[Any]] | None:
 def _read_override(pattern: Any, settings: Any) -> Override:
     pattern = _read_pattern("overrides", pattern)
     settings = settings if isinstance(settings, Mapping) else {"bits": settings}
-    bits, group_size, sym = map(settings.get, SETTINGS)
+    bits, group_size, sym = as_whole(settings.get("bits")), as_whole(settings.get("group_size")), settings.get("sym")
     try:
         if unknown := [name for name in settings if name not in (*SETTINGS, "required")]:
-            raise ValueError(f"{unknown[0]!r} is unknown: use {', '.join(SETTINGS)}.")
+            raise ValueError(f"{unknown[0]!r} is unknown: {suggestion(unknown[0], SETTINGS)}")
         if bits is None and group_size is None and sym is None:
             raise ValueError(f"it changes nothing: give one of {', '.join(SETTINGS)}.")
         if bits is not None and read_bits_or_float("bits", bits) == FLOAT_BITS and (group_size, sym) != (None, None):

@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..kernels.devices import find_device
 from .criteria import AccuracyCriterion, TuningCriterion
 from .int8_recipe import Int8Recipe
+from .names import checks_keywords
 from .op_rules import NAMES, TYPES, check_int8, read_rules, write_rules
 from .post_training_recipes import read_alphas
 from .post_training_weights import weight_only_config
@@ -47,6 +48,7 @@ SMOOTHED_DOMAINS, OTHER_DOMAINS = ("auto", "nlp"), ("cv", "object_detection", "r
 Criterion = TypeVar("Criterion", AccuracyCriterion, TuningCriterion)
 
 
+@checks_keywords
 class PostTrainingQuantConfig(QuantizationConfigMixin):
     """How to quantize a trained model. docs/int8.md describes each argument."""
 

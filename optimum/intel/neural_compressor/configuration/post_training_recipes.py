@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .int8_recipe import DEFAULT_ALPHAS
+from .names import suggestion
 from .values import read_flag, read_rate, read_share
 
 # These switches of graph rewriting were on by default. Anything else is off unless it is given a value.
@@ -34,7 +35,7 @@ def read_alphas(recipes: Mapping[str, Any]) -> tuple[float, ...] | None:
         if grid:
             raise ValueError("auto_alpha_args would have no effect: it needs alpha='auto'.")
         values = list(alpha) if isinstance(alpha, list | tuple) or getattr(alpha, "ndim", 0) > 0 else [alpha]
-        return tuple(float(read_share("alpha", value)) for value in values or [alpha])
+        return tuple(read_share("alpha", value) for value in values or [alpha])
     if not grid:
         return DEFAULT_ALPHAS
     low, high = read_share("alpha_min", grid.get("alpha_min", 0)), read_share("alpha_max", grid.get("alpha_max", 1))
@@ -47,7 +48,7 @@ def read_alphas(recipes: Mapping[str, Any]) -> tuple[float, ...] | None:
 def refuse_others(recipes: Mapping[str, Any], used: tuple[str, ...], approach: str) -> None:
     for name, value in recipes.items():
         if name not in (*used, *ON_BY_DEFAULT, *OFF_BY_DEFAULT):
-            raise ValueError(f"recipes has no key {name!r}: {approach} takes {' and '.join(used)}.")
+            raise ValueError(f"recipes has no key {name!r} for {approach}: {suggestion(name, used)}")
         if name not in used and bool(value) != (name in ON_BY_DEFAULT):
             raise ValueError(f"recipes[{name!r}]={value!r} is not supported: {approach} takes {' and '.join(used)}.")
 
@@ -57,5 +58,5 @@ def read_arguments(outer: Mapping[str, Any], key: str, names: tuple[str, ...]) -
     if not isinstance(arguments, Mapping):
         raise ValueError(f"{key}={arguments!r} must be a dict.")
     if unknown := [name for name in arguments if name not in names]:
-        raise ValueError(f"{key}[{unknown[0]!r}] is not supported: use {', '.join(names)}.")
+        raise ValueError(f"{key}[{unknown[0]!r}] is not supported: {suggestion(unknown[0], names)}")
     return arguments

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from .names import suggestion
 from .pruning_plan import CRITERIA, PATTERN_LOCK, SCHEDULES, SPARSE_GPT, Pattern, Plan
-from .values import read_choice, read_count, read_rate, read_share
+from .values import as_whole, read_choice, read_count, read_rate, read_share
 
 PROGRESSIVE = "_progressive"
 PRUNING_TYPES = (*CRITERIA, *(name + PROGRESSIVE for name in CRITERIA), PATTERN_LOCK, SPARSE_GPT)
@@ -18,10 +19,14 @@ KEYWORDS = {
     "resume_from_pruned_checkpoint": False,
     "num_samples": 128,
 }
+COUNTS = ("start_step", "end_step", "pruning_frequency", "num_samples")
 
 
 class WeightPruningConfig:
-    """Each dict of `pruning_configs` describes one pruner. What it lacks comes from the other arguments."""
+    """Each dict of `pruning_configs` describes one pruner. What it lacks comes from the other arguments.
+
+    Those are attributes, both of the config and of its `weight_compression`.
+    """
 
     def __init__(
         self,
@@ -44,21 +49,38 @@ class WeightPruningConfig:
         **kwargs: Any,
     ) -> None:
         named = {name: value for name, value in locals().items() if name not in ("self", "pruning_configs", "kwargs")}
-        _refuse_unknown(kwargs, [*named, *KEYWORDS])
+        self._refuse_unknown(kwargs, ["pruning_configs", *named, *KEYWORDS])
         if not (isinstance(pruning_configs, list | tuple) and all(isinstance(each, dict) for each in pruning_configs)):
             raise ValueError(f"pruning_configs={pruning_configs!r} must be a list of dicts.")
-        self.pruning_configs = [dict(each) for each in pruning_configs] or [{}]
-        self.weight_compression = SimpleNamespace(**named | KEYWORDS | kwargs)
+        self.pruning_configs = [_with_whole_counts(each) for each in pruning_configs] or [{}]
+        self.weight_compression = SimpleNamespace(**_with_whole_counts(named | KEYWORDS | kwargs))
         self.plans()
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in (shared := self._shared()):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return shared[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (self._shared() if name in self._shared() else vars(self)).update(_with_whole_counts({name: value}))
+
+    def _shared(self) -> dict[str, Any]:
+        """Empty while the config is being made, copied or unpickled."""
+        return vars(vars(self).get("weight_compression", SimpleNamespace()))
+
+    def _refuse_unknown(self, given: Collection[str], known: Collection[str]) -> None:
+        for name in given:
+            if name not in known:
+                raise ValueError(f"{type(self).__name__} has no option {name!r}: {suggestion(name, known)}")
+
     def plans(self) -> list[Plan]:
-        shared = vars(self.weight_compression)
+        shared = self._shared()
         for own in self.pruning_configs:
-            _refuse_unknown(own, shared)
+            self._refuse_unknown(own, shared)
         return [_read_plan(SimpleNamespace(**shared | own)) for own in self.pruning_configs]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"pruning_configs": self.pruning_configs} | vars(self.weight_compression)
+        return {"pruning_configs": self.pruning_configs} | self._shared()
 
     def __repr__(self) -> str:
         return f"WeightPruningConfig({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
@@ -156,6 +178,5 @@ def _read_expressions(argument: str, value: Any) -> tuple[str, ...]:
         raise ValueError(f"{argument}={value!r} must be a list of regular expressions: {error}.") from error
 
 
-def _refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
-    if unknown := [name for name in given if name not in known]:
-        raise ValueError(f"WeightPruningConfig has no option {unknown[0]!r}: it has {', '.join(known)}.")
+def _with_whole_counts(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: as_whole(value) if name in COUNTS else value for name, value in options.items()}

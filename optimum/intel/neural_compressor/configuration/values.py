@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -17,6 +18,19 @@ BYTES_IN = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for unit, base in {"b": 1000, "ib": 1024}.items()
 }
+
+
+def is_number(value: Any) -> bool:
+    """Also NumPy's integers and float64."""
+    return isinstance(value, int | float | Integral) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def as_whole(value: Any) -> Any:
+    """An `int` for a whole number of any type, and anything else as it is.
+
+    Scripts compute steps from `num_train_epochs`, which is a float: 1.1 * 100 is 110.00000000000001.
+    """
+    return round(value) if is_number(value) and math.isclose(value, round(value), rel_tol=1e-12) else value
 
 
 def read_method(value: Any) -> Method:
@@ -49,7 +63,7 @@ def read_size(argument: str, value: Any) -> int | None:
 
 
 def read_bits_or_float(argument: str, value: Any) -> int:
-    if type(value) is not int or value not in (*BITS, FLOAT_BITS):
+    if type(value := as_whole(value)) is not int or value not in (*BITS, FLOAT_BITS):
         choices = ", ".join(map(str, BITS))
         raise ValueError(f"{argument}={value!r} is not supported: use {choices}, or {FLOAT_BITS} for float.")
     return value
@@ -75,18 +89,18 @@ def as_pairs(value: Any) -> list[Any] | None:
 
 
 def read_count(argument: str, value: Any, least: int = 1) -> int:
-    if type(value) is not int or value < least:
+    if type(value := as_whole(value)) is not int or value < least:
         raise ValueError(f"{argument}={value!r} must be a whole number of at least {least}.")
     return value
 
 
 def read_share(argument: str, value: Any) -> float:
-    if type(value) is bool or not isinstance(value, int | float) or not 0 <= value <= 1:
+    if not is_number(value) or not 0 <= value <= 1:
         raise ValueError(f"{argument}={value!r} must be from 0 to 1.")
-    return value
+    return float(value)
 
 
 def read_rate(argument: str, value: Any) -> float:
-    if type(value) is bool or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not is_number(value) or value <= 0:
         raise ValueError(f"{argument}={value!r} must be a number above 0.")
-    return value
+    return float(value)

@@ -13,9 +13,19 @@ from ..kernels.devices import find_device
 from ..staging import replacing_file
 from ..weight import WHOLE_ROW, Rounding, Scheme
 from .methods import METHOD_ARGUMENTS, method_defaults, read_options
+from .names import checks_keywords
 from .overrides import read_overrides, read_skipped, write_overrides
 from .recipe import FLOAT_BITS, Calibration, Method, Recipe
-from .values import FLOAT_NAMES, read_bits_or_float, read_count, read_dtype_name, read_flag, read_method, read_size
+from .values import (
+    FLOAT_NAMES,
+    as_whole,
+    read_bits_or_float,
+    read_count,
+    read_dtype_name,
+    read_flag,
+    read_method,
+    read_size,
+)
 
 CALIBRATION_DEFAULTS = {"num_samples": 32, "batch_size": 4, "seq_len": 512}
 CHOSEN_BY_BUDGET = ("bits", "group_size", "embedding_bits")
@@ -39,15 +49,19 @@ class _Defaulted:
         vars(config)[self.name] = value
 
 
+class _Count(_Defaulted):
+    def __set__(self, config: Any, value: Any) -> None:
+        super().__set__(config, as_whole(value))
+
+
+@checks_keywords
 class INCWeightQuantizationConfig(QuantizationConfigMixin):
     """How to quantize a model's weights. docs/api.md describes each argument."""
 
-    bits, group_size, embedding_bits, quant_method = (_Defaulted() for _ in range(4))
-    num_samples, batch_size, seq_len = (_Defaulted() for _ in range(3))
-    desc_act, damp_percent, block_size, static_groups, true_sequential, use_mse_search = (
-        _Defaulted() for _ in range(6)
-    )
-    auto_scale, auto_clip, iters, lr, minmax_lr, gradient_accumulate_steps = (_Defaulted() for _ in range(6))
+    bits, group_size, embedding_bits, num_samples, batch_size, seq_len, seed = (_Count() for _ in range(7))
+    block_size, iters, gradient_accumulate_steps = (_Count() for _ in range(3))
+    quant_method, desc_act, damp_percent, static_groups, true_sequential = (_Defaulted() for _ in range(5))
+    use_mse_search, auto_scale, auto_clip, lr, minmax_lr = (_Defaulted() for _ in range(5))
 
     def __init__(
         self,

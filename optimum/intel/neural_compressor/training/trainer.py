@@ -14,6 +14,7 @@ from transformers import Seq2SeqTrainer
 
 from ..checkpoint.card import has_users_text, read_card, read_facts, write_card
 from ..configuration.distillation import KnowledgeDistillationLossConfig
+from ..configuration.names import checks_keywords
 from ..conversion.int8.padding import IGNORED_LABEL
 from ..nn.tensor import MatrixTensor
 from ..staging import locked
@@ -36,6 +37,7 @@ TECHNIQUES = {
 TRAINERS_MARK = b"<!-- This model card has been generated automatically"
 
 
+@checks_keywords
 class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
     """The configs take effect at `train()`. `save_model` writes the compressed model; checkpoints stay float."""
 
@@ -93,7 +95,10 @@ class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
         with locked(self.args.output_dir) if writes_checkpoints and not is_trial else nullcontext():
             if self.model_init is None:
                 self._prepare(self.model)
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+        if self.quantization_config is not None:  # Programs go on to use it as the quantized model.
+            self.model.eval()
+        return output
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
