@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers.testing_utils import nested_simplify
 
 import optimum.intel.neural_compressor as inc
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
@@ -166,5 +167,6 @@ def test_a_pipeline_takes_a_quantized_folder_or_model(task, saved):
     assert any(isinstance(weight, MatrixTensor) for weight in from_folder.model.parameters())
     parts = {part: getattr(from_folder, part) for part in ("tokenizer", "image_processor", "feature_extractor")}
     from_model = transformers.pipeline(name, model, **parts)
-    result = from_folder(given, **options)
-    assert result and result == from_model(given, **options)
+    result, expected = from_folder(given, **options), from_model(given, **options)
+    # The last digit of a float head depends on where in its file the weight lies.
+    assert result and nested_simplify(result, decimals=5) == nested_simplify(expected, decimals=5)

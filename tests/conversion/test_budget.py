@@ -45,7 +45,8 @@ def test_the_files_come_close_to_the_budget_and_never_exceed_it(model_type, tied
     model = tiny_model(model_type, tie_word_embeddings=tied)
     budget = round(float(smallest(model, **options).split()[0]) * 1e6 * share)
     fit(model, budget, **options)
-    assert 0.85 * budget < saved_bytes(model, tmp_path) <= saved_bytes(model, tmp_path, max_shard_size=1) <= budget
+    # The budget has room for a header for each tensor, which in so small a model is much of it.
+    assert 0.8 * budget < saved_bytes(model, tmp_path) <= saved_bytes(model, tmp_path, max_shard_size=1) <= budget
     assert torch.equal(logits_of(INCModelForCausalLM.from_pretrained(tmp_path)), logits_of(model))
 
 

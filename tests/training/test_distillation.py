@@ -152,7 +152,7 @@ def test_a_vocabulary_of_the_same_size_in_another_order_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
     (teacher := classifier()).name_or_path = str(tmp_path)
     with pytest.raises(ValueError, match="in the teacher's vocabulary"):
-        trained(tmp_path, distillation_config=DistillationConfig(teacher), processing_class=tiny_tokenizer())
+        trained(tmp_path / "out", distillation_config=DistillationConfig(teacher), processing_class=tiny_tokenizer())
 
 
 def test_the_student_cant_be_its_own_teacher(tmp_path):

@@ -5,8 +5,8 @@ import torch
 from ..configuration.recipe import Recipe
 from ..weight import Scheme, word_count
 
-# What a tensor takes in a file's header beside its name: type, shape, offsets, and the header's own frame.
-HEADER_BYTES = 128
+# What a tensor takes in a file's header beside its name: type, shape, offsets, and a header's frame and checksum.
+HEADER_BYTES = 184
 LONGEST_SUFFIX = ".9999.weight_zero_point"
 
 
