@@ -110,9 +110,10 @@ def test_a_smoothed_layer_that_stayed_float_takes_in_its_multipliers(changed):
     assert relative_error(*old_and_new(model, "distilbert_smooth")) < 0.02
 
 
-def test_an_old_folder_opens_as_its_base_model():
+def test_an_old_folder_opens_as_its_base_model(notices):
     base, whole = (each.from_pretrained(FOLDERS / "bert_static") for each in (inc.INCModel, inc.INCModelForMaskedLM))
     assert torch.equal(old_and_new(base, "bert_static")[1], old_and_new(whole.bert, "bert_static")[1])
+    assert sum("cls.predictions.transform.dense.weight" in notice for notice in notices()) == 1
 
 
 def test_an_old_language_model_keeps_its_tokenizer_and_generation_settings(changed, tmp_path):

@@ -7,10 +7,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, RtnConfig
+from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, RtnConfig, convert_to_quantized_model
 from tests.own_code import add_own_code
+from tests.tiny import tiny_model
 
 
 def through_our_class(name, output, **options):
@@ -117,3 +118,13 @@ def test_weights_that_the_model_has_no_place_for_are_named(way, source, tmp_path
     assert [notice for notice in notices() if "no place for 1 of" in notice and "mtp.head.weight" in notice]
     report = INCModelForCausalLM.from_pretrained(tmp_path / "out").quantization_report
     assert [layer.name for layer in report.layers if layer.scheme == "left out"] == ["mtp.head.weight"]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_saving_the_body_of_a_quantized_model_names_the_head_that_it_lacks(bits, tmp_path, notices):
+    model = tiny_model("bert", AutoModelForSequenceClassification, num_labels=32)
+    convert_to_quantized_model(model, RtnConfig(bits=bits)).save_pretrained(tmp_path / "whole")
+    type(model).from_pretrained(tmp_path / "whole").save_pretrained(tmp_path / "again")
+    AutoModel.from_pretrained(tmp_path / "whole").save_pretrained(tmp_path / "body")
+    (notice,) = [notice for notice in notices() if "no place" in notice]
+    assert notice.endswith("lacks them: classifier.bias, classifier.weight.")

@@ -104,8 +104,8 @@ class INCHfQuantizer(HfQuantizer):
                 read_on_demand(model)
             config = on_device(self.quantization_config, self.placement.first_gpu if self.placement else CPU)
             return place(quantize_in_place(model, config), self.placement)
-        provenance.take_unused(model)  # They are the packed weights.
         reader = self.__dict__.pop("reader")
+        provenance.note_unused(model, reader.unused(model, provenance.take_unused(model)))
         try:
             config = config_from_options(reader.manifest.options)
         except (TypeError, ValueError) as error:

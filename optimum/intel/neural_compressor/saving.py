@@ -11,6 +11,7 @@ from .checkpoint.companions import copy_companions
 from .checkpoint.folder import Draft, replacing
 from .checkpoint.hub import Upload
 from .checkpoint.origin import find_origin
+from .checkpoint.provenance import name_unused_weights
 from .checkpoint.users_files import TOKENIZER_CONFIG
 from .checkpoint.writer import write_weights_and_config
 from .model_files import Source
@@ -66,6 +67,7 @@ def write_model(model: Any, draft: Draft, max_shard_size: int | str | None = Non
     if has_adapters(model):
         raise ValueError("The model holds adapters: save its PeftModel for them alone, or call merge_and_unload first.")
     config = model.quantization_config
+    name_unused_weights(model)  # Of a quantized folder that was loaded as another class.
     with draft.copying():
         if not (draft.folder / TOKENIZER_CONFIG).exists():
             _write_tokenizer(model, draft.folder)

@@ -96,6 +96,18 @@ class Reader:
         self._check_complete(model)
         self.verification.finish()  # Last, since the other checks can say more.
 
+    def unused(self, model: Any, unexpected: list[str]) -> list[str]:
+        """What another class than the saved one has no place for. `unexpected` is what Transformers did not load."""
+        if _is_saved_class(model):
+            return []
+        packed = {*self.manifest.weights, *(name for names in self.names.values() for name in names)}
+        floats = [
+            key
+            for key in unexpected
+            if key.endswith((".weight", ".bias")) and packed.isdisjoint({key.rsplit(".", 2)[0], *spellings(model, key)})
+        ]
+        return sorted({*floats, *self.manifest.weights.keys() - self.names.keys()})
+
     def _match_names(self, model: Any) -> dict[str, list[str]]:
         """Each stored name, with the names of its parameter in this model."""
         own = {name: names for _, names in parameters_with_names(model) for name in names}
