@@ -20,8 +20,10 @@ from benchmarks.worker import Worker
 from optimum.intel import neural_compressor as inc
 
 FLOAT, OURS, OPENVINO = "float32", "ours", "OpenVINO GenAI"
+EVERY_LAYER = {"Linear": {"weight": {"dtype": "int8"}}}
 QUANTIZATIONS: dict[str, Callable[[], Any]] = {
     "int8": partial(inc.PostTrainingQuantConfig, approach="dynamic"),
+    "int8 in every layer": partial(inc.PostTrainingQuantConfig, approach="dynamic", op_type_dict=EVERY_LAYER),
     "4 bits": four_bits,
 }
 
@@ -50,6 +52,9 @@ ROWS = {
         "4 bits",
     ),
     "modernbert": Row("answerdotai/ModernBERT-base", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}),
+    "modernbert-int8": Row(
+        "answerdotai/ModernBERT-base", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}, "int8 in every layer"
+    ),
     "mpnet": Row("sentence-transformers/all-mpnet-base-v2", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}),
 }
 

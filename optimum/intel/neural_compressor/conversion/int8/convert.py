@@ -22,6 +22,7 @@ from ..state import Snapshot, cast, give_own_config, relocate, undone_on_error
 from .choice import avoid_ruin, is_causal, make_group, read_settings
 from .group import Group
 from .observe import observe
+from .sinks import spare_unstable_sinks
 from .tuning import Tuner
 
 Run = Callable[[Any], Any]
@@ -66,6 +67,7 @@ def quantize_int8(
         if examples is not None and (recipe.example_inputs is not None or not calibrate):
             runs.insert(0, partial(_call, send_to_device(examples, shuttle.device)))
         groups = _usable(observe(module, groups, partial(_run_all, runs)), module, needs_data=calibrate is not None)
+        groups = spare_unstable_sinks(module, groups, probed)
         for group in groups:
             avoid_ruin(group)
             if not runs and group.level == Rounding.TOKEN:

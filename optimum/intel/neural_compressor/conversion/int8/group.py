@@ -44,7 +44,7 @@ class Group:
         self.width = site.weight.shape[1] if site.window else site.inputs
         # Choices are made on one half of the data and judged on the other, where ranges that are too tight will clip.
         self.extremes, self.half, self.sample = Extremes(self.width), Extremes(self.width), Sample(self.width)
-        self.seen = 0
+        self.seen, self.largest_norm = 0, 0.0
         self.histogram: Histogram | None = None
         self._fits: dict[Rounding, Fit] = {}
         self._installed: tuple[Level] | None = None
@@ -75,6 +75,7 @@ class Group:
             if len(part):
                 keeper.add(part)
         self.seen += len(rows)
+        self.largest_norm = max(self.largest_norm, float(rows.norm(dim=1).max()))
 
     def count(self, rows: torch.Tensor) -> None:
         """Into the histogram, as the layer will see them. If they are smoothed, all must have been observed before."""
