@@ -114,6 +114,7 @@ def test_a_file_that_torch_load_can_not_give_whole_is_refused():
         lambda layer, path: save_file(layer.state_dict(), path),
         lambda layer, path: save_model(layer, path),
         lambda layer, path: torch.from_dlpack(layer.weight),
+        lambda layer, path: layer.weight.detach().cpu().contiguous().data_ptr(),  # As torch.onnx reads a weight.
         lambda layer, path: layer.weight.untyped_storage().share_memory_(),
         lambda layer, path: layer.weight.untyped_storage().fill_(0),
         lambda layer, path: torch.save(layer.weight.untyped_storage().cpu(), path),

@@ -9,7 +9,7 @@ _aten = torch.library.Library("aten", "IMPL")
 
 def refuse_memory(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        "A quantized weight has no float values in memory, which safetensors, DLPack and a storage's methods need. "
+        "A quantized weight has no float values in memory, which safetensors, ONNX, AOTInductor and DLPack need. "
         "Save the whole model with save_pretrained, or take the float copy that weight.dequantize() gives."
     )
 

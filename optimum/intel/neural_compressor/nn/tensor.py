@@ -255,6 +255,11 @@ def _share_memory(weight: MatrixTensor) -> Tensor:
     return weight
 
 
+def _address(weight: MatrixTensor) -> int:
+    """Libraries compare the addresses of parameters. One that means to read there detaches the tensor first."""
+    return 0 if isinstance(weight, torch.nn.Parameter) else refuse_memory()
+
+
 def _as_view(weight: MatrixTensor, operation: str) -> Tensor:
     return ReadOnlyTensor(weight.dequantize(operation))
 
@@ -286,7 +291,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.requires_grad_, Tensor.requires_grad.__set__), _require_gradient),  # type: ignore[attr-defined]
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda weight: any(tensor.why_fixed == _SHARED for tensor in weight._with_bases()),
-    Tensor.data_ptr: lambda weight: 0,  # As for any tensor without memory.
+    Tensor.data_ptr: _address,
     Tensor.apply_: lambda weight, function: refuse_change("apply_"),
     Tensor.__dlpack__: refuse_memory,
     Tensor.tolist: lambda weight: weight.dequantize().tolist(),
