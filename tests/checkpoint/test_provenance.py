@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, RtnConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor.model_files import ATTRIBUTE
 from tests.own_code import add_own_code
 from tests.tiny import tiny_model
 
@@ -75,6 +76,17 @@ def test_a_later_commit_does_not_reach_the_saved_folder(hub, folder, tmp_path):
     hub.files["org/model", "main"] = files_of(folder, "later")
     model.save_pretrained(tmp_path / "out")
     assert marks_in(tmp_path / "out") == {"loaded"}
+
+
+def test_a_model_that_was_loaded_before_our_import_gets_the_only_cached_revision(hub, float_folder, tmp_path, notices):
+    hub.files["org/model", "main"], hub.files["org/model", "v2"] = (files_of(float_folder, x) for x in ("main", "v2"))
+    model = AutoModelForCausalLM.from_pretrained("org/model", revision="v2")
+    delattr(model, ATTRIBUTE)
+    INCQuantizer(model).quantize(RtnConfig(), tmp_path / "out")
+    assert marks_in(tmp_path / "out") == {"v2"} and not notices()
+    AutoModelForCausalLM.from_pretrained("org/model")
+    INCQuantizer(model).quantize(RtnConfig(), tmp_path / "out")
+    assert "its revision is not known" in notices()[0]
 
 
 def test_a_pickled_model_holds_no_token(float_folder):

@@ -184,3 +184,9 @@ def test_a_recipe_as_the_old_workflow_wrote_it_is_read(tmp_path):
     assert workflow.arguments == {"learning_rate": 1.2e-5, "save_strategy": "no"}
     assert workflow.distillation and workflow.quantization_config().approach == "quant_aware_training"
     assert workflow.pruning_config(10).weight_compression.pruning_type == "pattern_lock"
+
+
+def test_a_revision_is_that_of_the_model_and_its_tokenizer(train, folders, hub):
+    hub.files["org/model", "v2"] = {path.name: path.read_bytes() for path in (folders / "trained").iterdir()}
+    assert table(train("model_name_or_path=org/model", "quantization=true", "--revision", "v2"))["After"]
+    assert Path("out/tokenizer.json").exists()

@@ -7,9 +7,11 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 from transformers.utils import CONFIG_NAME, cached_file
+
+from .notices import say_once
 
 HUB_NAME = r"(?:\w[\w.-]*/)?\w[\w.-]*"
 IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/|$)")
@@ -38,10 +40,11 @@ class Source:
 
     @classmethod
     def of(cls, model: Any) -> "Source":
-        """Of a model that was loaded before this package was imported, only the name is known."""
+        """A model that was loaded before this package was imported has kept only its name."""
         if remembered := getattr(model, ATTRIBUTE, None):
             return cls(**remembered, token=_tokens.get(remembered["name"]))
-        return cls(str(getattr(model, "name_or_path", None) or ""))
+        name = str(getattr(model, "name_or_path", None) or "")
+        return cls(name, revision=None if os.path.isdir(name) else _only_cached_commit(name))
 
     def remember(self, model: Any) -> None:
         """As plain values that copies of the model keep, and that still hold after a `chdir` or a new commit."""
@@ -71,6 +74,17 @@ class Source:
 
     def find(self, file_name: str) -> Path | None:
         return find_file(self.name, file_name, **self.options) if may_have_files(self.name) else None
+
+
+def _only_cached_commit(name: str) -> str | None:
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    commits = [path.parent.name for path in snapshots.glob(f"*/{CONFIG_NAME}")] if may_have_files(name) else []
+    if len(commits) > 1:
+        say_once(
+            f"{name} was loaded before this package was imported, so its revision is not known, and the tokenizer is "
+            "that of main. If you loaded another, import this package first."
+        )
+    return commits[0] if len(commits) == 1 else None
 
 
 def public_name(name: str | None) -> str | None:
