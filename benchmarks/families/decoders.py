@@ -32,10 +32,10 @@ def convert(shape: Shape, options: Namespace) -> Path:
 
 
 def prompt_operations(config: Any) -> int:
-    """For each token, in the linear layers. The head runs only for the last."""
-    model = skeleton(config)
-    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
-    return 2 * sum(layer.weight.numel() for layer in layers if layer is not model.get_output_embeddings())
+    """For each token, in the linear layers. The head runs only for the last, as do blocks that write no KV cache."""
+    stack = skeleton(config).base_model
+    del stack.layers[len(stack.layers) - getattr(config, "num_kv_shared_layers", 0) :]
+    return 2 * sum(module.weight.numel() for module in stack.modules() if isinstance(module, nn.Linear))
 
 
 def bytes_read(config: Any, folder: Path) -> int:

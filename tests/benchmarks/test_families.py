@@ -1,8 +1,9 @@
 from argparse import Namespace
+from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from benchmarks.families import decoders, pretrained, workloads
 from benchmarks.families.figures import markdown
@@ -50,6 +51,21 @@ def test_a_table_counts_as_read_only_where_it_is_the_head(options):
 def test_a_prompt_counts_two_operations_for_each_weight_but_the_heads():
     attention, mlp = 64 * (64 + 32 + 32 + 64), 3 * 64 * 128
     assert decoders.prompt_operations(TINY_LLAMA.config()) == 2 * 2 * (attention + mlp)
+
+
+def test_blocks_that_share_a_cache_do_not_count_since_a_prompt_skips_them():
+    layers = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": TINY_GEMMA.sizes["layer_types"] * 2}
+    config = Shape("tiny", "gemma4_text", TINY_GEMMA.sizes | layers).config()
+    model, operations = AutoModelForCausalLM.from_config(config), Counter()
+
+    def count(layer, args, output):
+        operations[output.shape[1]] += 2 * layer.weight.numel()
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(count)
+    model.generate(torch.arange(3, 11)[None], max_new_tokens=1)
+    assert decoders.prompt_operations(config) == operations[8]
 
 
 def test_decode_is_held_against_the_bandwidth_and_a_prompt_against_llamas_operations(options):
