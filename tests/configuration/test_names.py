@@ -72,6 +72,21 @@ def test_a_misspelt_key_gets_the_nearest_name(name, options, right):
         getattr(inc, name)(**options)
 
 
+def test_functions_and_methods_are_named_too(float_folder, tmp_path):
+    model = tiny_model("gpt2")
+    quantizer, load = inc.INCQuantizer(model), inc.INCModelForCausalLM.from_pretrained
+    calls = {
+        "INCQuantizer .*'eval_fn'": lambda: inc.INCQuantizer.from_pretrained(model, eval_func=len),
+        "INCQuantizer.quantize.*'batch_size'": lambda: quantizer.quantize(inc.RtnConfig(), tmp_path, batchsize=1),
+        "INCQuantizer.get_cal.*'num_samples'": lambda: quantizer.get_calibration_dataset("a.csv", nsamples=1),
+        "convert_to_quantized_model .*'config'": lambda: inc.convert_to_quantized_model(model, conf=inc.RtnConfig()),
+        "INCModelForCausalLM.from_pretrained .*'revision'": lambda: load(float_folder, revison="main"),
+    }
+    for message, call in calls.items():
+        with pytest.raises((TypeError, ValueError), match=rf"{message}\?$"):
+            call()
+
+
 def test_a_summary_keeps_its_other_keywords_and_every_stored_key(tmp_path):
     assert inc.INCConfig(quantized_by="me").to_dict()["quantized_by"] == "me"
     stored = {"pruning": {"sparsity": 0.5}, "prunning": 1, "torch_version": "2.6"}

@@ -5,9 +5,16 @@ from typing import Any
 
 import transformers
 
+from .configuration.imported import IMPORT_OPTIONS
 from .configuration.names import refuse_unknown
-from .loading import load_model
+from .loading import HUB_OPTIONS, load_model
 from .task_names import LOADERS
+
+# What a misspelt keyword of `from_pretrained` is compared with.
+_USUAL_KEYWORDS = (
+    *("config", "quantization_config", "file_name", "dtype", "device_map", "max_memory", "attn_implementation"),
+    *("generation_config", "ignore_mismatched_sizes", "num_labels", *HUB_OPTIONS, *IMPORT_OPTIONS),
+)
 
 
 class INCModel:
@@ -27,7 +34,7 @@ class INCModel:
         generation_config: Any = None,
         **unknown: Any,
     ) -> Any:
-        refuse_unknown(cls, unknown, ("config", "model_save_dir", "inc_config", "generation_config"))
+        refuse_unknown(cls.__name__, unknown, ("config", "model_save_dir", "inc_config", "generation_config"))
         if not isinstance(model, transformers.PreTrainedModel):
             raise TypeError(
                 f"{cls.__name__}(...) takes a Transformers model, not {type(model).__name__}. "
@@ -64,7 +71,15 @@ class INCModel:
             raise ValueError("export=True is not supported: a model stays a PyTorch model, and is not traced.")
         if use_auth_token is not None and kwargs.setdefault("token", use_auth_token) is not use_auth_token:
             raise ValueError("Give token or use_auth_token, not both.")
-        return cls(load_model(model_id, cls.auto_model_class, config, quantization_config, file_name, **kwargs))
+        try:
+            return cls(load_model(model_id, cls.auto_model_class, config, quantization_config, file_name, **kwargs))
+        except TypeError as error:
+            # Transformers hands the keywords that neither it nor the config knows to the architecture.
+            refused = [
+                name for name in kwargs if f"__init__() got an unexpected keyword argument {name!r}" in str(error)
+            ]
+            refuse_unknown(f"{cls.__name__}.from_pretrained", refused, _USUAL_KEYWORDS)
+            raise
 
 
 class INCModelForCausalLM(INCModel):

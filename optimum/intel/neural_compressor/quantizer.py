@@ -1,6 +1,7 @@
 """`INCQuantizer` and `convert_to_quantized_model`."""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from .auto import quantize_in_place
 from .checkpoint.component import is_place_in_pipeline, write_component
 from .checkpoint.ownership import check_output
 from .checkpoint.sizes import expected_bytes
+from .configuration.names import checks_keywords, nearest, suggests_keywords
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
 from .conversion.configs import check_config, on_device
@@ -35,6 +37,7 @@ DEFAULT_SEED = 42
 DEFAULT_BATCH_SIZE = 8
 
 
+@suggests_keywords
 def convert_to_quantized_model(
     model: Any, config: Any, device: str | torch.device = "cpu", for_inference: bool = True
 ) -> Any:
@@ -47,6 +50,7 @@ def convert_to_quantized_model(
     return quantize_in_place(model, on_device(config, device)).to(device)
 
 
+@checks_keywords
 class INCQuantizer(OptimumQuantizer):
     """Quantizes a copy of a model, and saves it. The float model stays as it is."""
 
@@ -88,7 +92,10 @@ class INCQuantizer(OptimumQuantizer):
         kwargs.pop("weight_only", None)  # The config says so already.
         kwargs["save_onnx_model"] = kwargs.get("save_onnx_model") or None  # False asks for nothing.
         _refuse("since a folder's files have fixed names", file_name=file_name)
-        _refuse("by INCQuantizer.quantize", **kwargs)
+        for name in (name for name, value in kwargs.items() if value is not None):
+            near = nearest(name, inspect.signature(self.quantize).parameters, cutoff=0.7)
+            cure = f": did you mean {near!r}?" if near else "."
+            raise ValueError(f"{name} is not supported by INCQuantizer.quantize{cure}")
         config = copy.copy(check_config(quantization_config))
         team = current_team()
         with team.locking(save_directory):
@@ -105,6 +112,7 @@ class INCQuantizer(OptimumQuantizer):
                 self._note_error(save_directory)
         team.wait()
 
+    @suggests_keywords
     def get_calibration_dataset(
         self,
         dataset_name: str | os.PathLike[str],

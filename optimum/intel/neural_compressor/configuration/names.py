@@ -1,12 +1,13 @@
 """Refusing a name that nothing has, and suggesting the nearest."""
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 Class = TypeVar("Class", bound=type)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def nearest(name: Any, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -19,10 +20,10 @@ def suggestion(name: Any, known: Collection[str]) -> str:
     return f"did you mean {found!r}?" if found else f"use one of {', '.join(known)}."
 
 
-def refuse_unknown(called: type, given: Iterable[str], known: Collection[str]) -> None:
+def refuse_unknown(called: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            raise TypeError(f"{called.__name__} has no argument {name!r}: {suggestion(name, known)}")
+            raise TypeError(f"{called} has no argument {name!r}: {suggestion(name, known)}")
 
 
 def checks_keywords(cls: Class) -> Class:
@@ -32,11 +33,23 @@ def checks_keywords(cls: Class) -> Class:
     @wraps(initialize)
     def checked(self: Any, /, *args: Any, **kwargs: Any) -> None:
         bases = type(self).__mro__
-        refuse_unknown(type(self), kwargs, _keywords(bases[bases.index(cls) :]))
+        refuse_unknown(type(self).__name__, kwargs, _keywords(bases[bases.index(cls) :]))
         initialize(self, *args, **kwargs)
 
     cls.__init__ = checked  # type: ignore[misc]
     return cls
+
+
+def suggests_keywords(function: Function) -> Function:
+    """The same for a function or a method that takes no `**kwargs`."""
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        refuse_unknown(function.__qualname__, kwargs, known)
+        return function(*args, **kwargs)
+
+    return cast(Function, checked)
 
 
 def _keywords(classes: Iterable[type]) -> list[str]:
