@@ -1,5 +1,5 @@
 // The library is plain C at its edge, and links to neither Python nor libtorch.
-// Callers check shapes and types; nothing here does.
+// Callers check shapes and types. Only a program's are checked here.
 #pragma once
 
 #ifdef _WIN32
@@ -7,7 +7,8 @@
 #else
 #define INC_EXPORT extern "C" __attribute__((visibility("default")))
 #endif
-#ifdef INC_SANITIZED  // With a check at each access, the unrolled kernels take many minutes to compile.
+// With a check at each access, or with emulated vectors, the unrolled kernels take many minutes to compile.
+#if defined(INC_SANITIZED) || defined(INC_EMULATED)
 #define INC_INLINE inline
 #define INC_UNROLL
 #else
@@ -17,6 +18,6 @@
 
 namespace inc {
 
-enum Status : int { kOk = 0, kOutOfMemory = 1 };
+enum Status : int { kOk = 0, kOutOfMemory = 1, kFaulty = 2 };
 
 }  // namespace inc

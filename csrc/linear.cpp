@@ -3,16 +3,10 @@
 
 namespace inc {
 
-static void subtract_rounded(const Activations& x, int64_t index, float* values) {
-  const RoundedRow row = x.row(index);
-  for (int64_t first = 0; first < x.width; first += x.block) {
-    const float scale = row.block(first / x.block).scale;
-    for (int64_t input = first; input < first + x.block; ++input) values[input] -= row.code(input) * scale;
-  }
-}
-
-void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, Rounding rounding, const Stage& stage,
-                  float* values, const void* x, void* y, int64_t rows, FloatType type) {
+// y [rows, outputs] = x [rows, inputs] times the weight, both of `type`. Every member of the team calls it, with a
+// stage reserved for `stage_room` of twice the rows, and `values` of its own for one row.
+static void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, Rounding rounding,
+                         const Stage& stage, float* values, const void* x, void* y, int64_t rows, FloatType type) {
   static_assert(kTileRows % 2 == 0, "A row and its remainder are staged by one thread, in that order.");
   alignas(64) float sums[kMaxRows * kPanel];
   const Weight& weight = linear.weight;

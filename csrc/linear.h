@@ -18,11 +18,11 @@ inline int64_t rows_in_pass(int64_t left) {
   return std::min(left, ceil_div(ceil_div(left, ceil_div(left, kMaxRows)), kTileRows) * kTileRows);
 }
 
-// Mirrored by runtime/structs.py.
+// Mirrored by kernels/library.py.
 struct Linear {
   Weight weight;
   Vector bias;
-  const int32_t* order;  // [inputs]: the input of each column, or null. Only a decoder's blocks read it.
+  const int32_t* order;  // [inputs]: the input of each column, or null. Only projection.h reads it.
 };
 
 // What is done to activations. Mirrored by weight.py.
@@ -84,9 +84,9 @@ Activations stage_rows(const Kernels& kernels, Member& member, const Activations
   return x;
 }
 
-// Starts the first reads of this member's part of a weight, which then overlap with what comes before the product.
-inline void prefetch_start(const Weight& weight, const Member& member) {
-  const Panel panel(weight, weight.panels() * member.index / member.count);
+// Starts the first reads of a panel, which then overlap with what comes before its product.
+inline void prefetch_start(const Weight& weight, int64_t index) {
+  const Panel panel(weight, index);
   for (int offset = 0; offset < prefetch_bytes(weight.bits); offset += 64) {
     for (int stream = 0; stream < weight.streams(); ++stream) {
       __builtin_prefetch(panel.lines + stream * panel.stream_bytes + offset);
@@ -111,9 +111,16 @@ inline int64_t multiply(const Kernels& kernels, const Linear& linear, int64_t pa
   return lanes;
 }
 
-// y [rows, outputs] = x [rows, inputs] times the weight, both of `type`. Every member of the team calls it, with a
-// stage reserved for `stage_room` of twice the rows, and `values` of its own for one row.
-void apply_linear(const Kernels& kernels, Member& member, const Linear& linear, Rounding rounding, const Stage& stage,
-                  float* values, const void* x, void* y, int64_t rows, FloatType type);
+// Leaves in `values` what the rounding of row `index` lost.
+inline void subtract_rounded(const Activations& x, int64_t index, float* values) {
+  const RoundedRow row = x.row(index);
+  for (int64_t first = 0; first < x.width; first += x.block) {
+    const float scale = row.block(first / x.block).scale;
+    for (int64_t input = first; input < first + x.block; ++input) values[input] -= row.code(input) * scale;
+  }
+}
+
+// One row of an embedding table.
+void dequantize_row(const Weight& weight, int64_t output, float* values);
 
 }  // namespace inc

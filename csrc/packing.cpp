@@ -133,6 +133,8 @@ Status copy_weight(const Weight& weight, uint32_t* words, uint8_t* scales, uint8
   });
 }
 
+}  // namespace
+
 void dequantize_row(const Weight& weight, int64_t output, float* values) {
   const Panel panel(weight, output / kPanel);
   const int lane = output % kPanel;
@@ -146,8 +148,6 @@ void dequantize_row(const Weight& weight, int64_t output, float* values) {
     }
   }
 }
-
-}  // namespace
 
 INC_EXPORT int64_t inc_packed_bytes(const Weight* weight) { return weight->bytes(); }
 

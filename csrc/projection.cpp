@@ -19,29 +19,77 @@ static void read_facts(const Kernels& kernels, const Projection& projection, int
   for (int lane = 0; panel.asymmetric && lane < kPanel; ++lane) facts.offsets[lane] = 128 - panel.zero(0, lane);
 }
 
-void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x,
-             const Output& output) {
-  const Weight& weight = projection.linear.weight;
-  const bool sparse = projection.is_sparse();
-  const int64_t all_rows = sparse ? x.sparse.rows : x.whole.rows,
-                tile_rows = sparse ? kernels.sparse.tile_rows : kInt8TileRows;
-  alignas(64) float sums[kMaxRows * kPanel];
-  member.share(weight.panels(), [&](int64_t index) {
-    const int64_t first = index * kPanel, lanes = std::min<int64_t>(kPanel, weight.outputs - first);
-    if (!projection.is_int8()) {
-      multiply(kernels, projection.linear, index, x.blocks, sums);
-      return kernels.emit(sums, x.blocks.rows, lanes, output.at(0, first));
+void stage_row(const Kernels& kernels, const Projection& projection, const Staged& x, int64_t row, const float* values,
+               float* spare) {
+  const int64_t inputs = projection.inputs();
+  if (const int32_t* order = projection.linear.order) {
+    for (int64_t column = 0; column < inputs; ++column) spare[column] = values[order[column]];
+    values = spare;
+  }
+  if (projection.is_int8()) {
+    const float* const multipliers = projection.multipliers;
+    const Grid grid = projection.rounding == kStatic ? projection.grid
+                                                     : spanning(kernels.int8.find_range(values, multipliers, inputs));
+    if (projection.is_sparse()) {
+      uint8_t* const codes = x.sparse.codes + row * x.sparse.width;
+      x.sparse.facts[row] = kernels.sparse.round(values, multipliers, inputs, grid, codes, kSpan);
+    } else {
+      x.whole.facts[row] = kernels.int8.round(values, multipliers, inputs, grid, x.whole.row(row), x.whole.step());
     }
-    PanelFacts facts;
-    read_facts(kernels, projection, index, lanes, facts);
-    for (int64_t tile = 0, row = 0; row < all_rows; ++tile, row += tile_rows) {
-      const int64_t rows = std::min(tile_rows, all_rows - row);
-      for (int64_t next = row; next < row + rows; ++next) {
-        for (int lane = 0; lane < kPanel; lane += 16) __builtin_prefetch(output.at(next, first + lane).data, 1, 2);
-      }
-      sparse ? kernels.sparse.multiply(projection.sparse, index, facts, x.sparse, tile, sums)
-             : kernels.int8.multiply(Panel(weight, index), facts, x.whole, tile, sums);
-      kernels.emit(sums, rows, lanes, output.at(row, first));
+    return;
+  }
+  const Activations& blocks = x.blocks;
+  if (blocks.width > inputs || projection.terms() > 1) {
+    if (values != spare) std::copy_n(values, inputs, spare);
+    std::fill(spare + inputs, spare + blocks.width, 0.f);
+    values = spare;
+  }
+  stage_values(kernels, values, blocks, row * projection.terms(), 0, blocks.width);
+  if (projection.terms() == 1) return;
+  subtract_rounded(blocks, 2 * row, spare);
+  stage_values(kernels, spare, blocks, 2 * row + 1, 0, blocks.width);
+}
+
+PanelProduct::PanelProduct(const Kernels& kernels, const Projection& projection, int64_t panel, const Staged& x)
+    : kernels_(kernels), projection_(projection), x_(x), panel_(panel) {
+  if (!projection.is_int8()) {
+    rows_ = tile_rows_ = x.blocks.rows / projection.terms();
+    return;
+  }
+  rows_ = projection.is_sparse() ? x.sparse.rows : x.whole.rows;
+  tile_rows_ = projection.is_sparse() ? kernels.sparse.tile_rows : kInt8TileRows;
+  const int64_t lanes = std::min<int64_t>(kPanel, projection.outputs() - panel * kPanel);
+  read_facts(kernels, projection, panel, lanes, facts_.emplace());
+}
+
+int64_t PanelProduct::multiply(int64_t tile, float* sums) const {
+  if (projection_.is_sparse()) {
+    kernels_.sparse.multiply(projection_.sparse, panel_, *facts_, x_.sparse, tile, sums);
+  } else if (projection_.is_int8()) {
+    kernels_.int8.multiply(Panel(projection_.linear.weight, panel_), *facts_, x_.whole, tile, sums);
+  } else {
+    inc::multiply(kernels_, projection_.linear, panel_, x_.blocks, sums, projection_.terms());
+    for (int64_t row = 0; projection_.terms() == 2 && row < rows_; ++row) {
+      const float* const terms = sums + 2 * row * kPanel;
+      for (int lane = 0; lane < kPanel; ++lane) sums[row * kPanel + lane] = terms[lane] + terms[kPanel + lane];
+    }
+  }
+  return rows_of(tile);
+}
+
+void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x, int64_t rows,
+             float* y) {
+  const int64_t outputs = projection.outputs();
+  alignas(64) float sums[kMaxRows * kPanel];
+  member.share(projection.linear.weight.panels(), [&](int64_t panel) {
+    const PanelProduct product(kernels, projection, panel, x);
+    const auto place = [&](int64_t row) { return y + row * outputs + panel * kPanel; };
+    const int64_t lanes = std::min<int64_t>(kPanel, outputs - panel * kPanel);
+    for (int64_t tile = 0, row = 0; row < rows; ++tile) {
+      product.prefetch(tile, place);
+      const int64_t count = product.multiply(tile, sums);
+      for (int64_t index = 0; index < count; ++index)
+        kernels.narrow(sums + index * kPanel, lanes, kFloat32, place(row++));
     }
   });
 }

@@ -1,5 +1,7 @@
-// A linear layer with its own way of rounding inputs, as encoders and convolutions use it: many rows, all float32.
+// A linear layer with its own way of rounding inputs, as programs and convolutions use it: all in float32.
 #pragma once
+
+#include <optional>
 
 #include "linear.h"
 
@@ -16,6 +18,7 @@ struct Projection {
 
   bool is_int8() const { return rounding >= kToken; }
   bool is_sparse() const { return sparse.starts; }
+  int64_t terms() const { return rounding == kTwice ? 2 : 1; }  // Staged rows for each row.
   int64_t inputs() const { return linear.weight.inputs; }
   int64_t outputs() const { return linear.weight.outputs; }
 };
@@ -27,24 +30,35 @@ struct Staged {
   SparseRows sparse;
 };
 
-// Memory for up to kMaxRows staged rows.
+// Memory for staged rows.
 class Room {
  public:
+  // For `stage`, with up to kMaxRows.
   void reserve(const Kernels& kernels, const Projection& projection, int64_t rows, int threads) {
+    const int64_t whole = std::max<int64_t>(rows, projection.is_sparse() ? 0 : threads * kInt8TileRows);
+    reserve_exactly(kernels, projection, projection.is_int8() ? whole : stage_room(rows * projection.terms(), threads));
+  }
+
+  void reserve_exactly(const Kernels& kernels, const Projection& projection, int64_t rows) {
     const Weight& weight = projection.linear.weight;
-    if (!projection.is_int8()) return stage_.reserve(weight, projection.rounding, stage_room(rows, threads));
+    if (!projection.is_int8()) return stage_.reserve(weight, projection.rounding, rows);
     codes_.reserve(projection.is_sparse() ? (2 * rows + kSparseRows) * sparse_width(weight)
                                           : (rows + kInt8TileRows) * weight.padded_inputs() * kernels.int8.code_bytes);
     facts_.reserve(rows);
   }
 
-  Staged view(const Kernels& kernels, const Projection& projection, int64_t rows) const {
+  // `rows` from row `first` on. For int8 that is at the start of a tile, and for a sparse weight it is zero.
+  Staged view(const Kernels& kernels, const Projection& projection, int64_t rows, int64_t first = 0) const {
     const Weight& weight = projection.linear.weight;
-    if (!projection.is_int8()) return {stage_.view(weight, projection.rounding, rows), {}};
+    if (!projection.is_int8()) {
+      return {stage_.view(weight, projection.rounding, 0).part(first, rows * projection.terms()), {}};
+    }
     if (const int64_t width = sparse_width(weight); projection.is_sparse()) {
       return {{}, {}, {rows, width, codes_.data(), codes_.data() + rows * width, facts_.data()}};
     }
-    return {{}, {rows, weight.spans(), kSpan * kernels.int8.code_bytes, codes_.data(), facts_.data()}};
+    Int8Rows whole = {rows, weight.spans(), kSpan * kernels.int8.code_bytes, codes_.data(), facts_.data() + first};
+    whole.codes = whole.row(first);
+    return {{}, whole};
   }
 
  private:
@@ -55,34 +69,26 @@ class Room {
   Scratch<RowFacts> facts_;
 };
 
-// source(row, spare) returns a row's values, and may put them in `spare`: the member's own room for a padded row.
+// Puts `values` into a row of `x`. `spare` has room for a padded row, and may hold them unless there is an order.
+void stage_row(const Kernels& kernels, const Projection& projection, const Staged& x, int64_t row, const float* values,
+               float* spare);
+
+// source(row, spare) returns a row's values. With `once`, no two members ask for the same row.
 template <class Source>
 Staged stage(const Kernels& kernels, Member& member, const Projection& projection, const Room& room, int64_t rows,
-             float* spare, const Source& source) {
-  const Staged x = room.view(kernels, projection, rows);
-  const int64_t inputs = projection.inputs();
-  if (!projection.is_int8()) {
-    const auto fill = [&](const Activations&, int64_t row, float* to) {
-      if (const float* values = source(row, to); values != to) std::copy_n(values, inputs, to);
-    };
-    return {stage_rows(kernels, member, x.blocks, inputs, spare, fill), {}};
-  }
-  // Two rows share a cache line.
-  member.share(ceil_div(rows, 2), [&](int64_t pair) {
-    for (int64_t row = 2 * pair; row < std::min(rows, 2 * pair + 2); ++row) {
-      const float* values = source(row, spare);
-      const Grid grid = projection.rounding == kStatic
-                            ? projection.grid
-                            : spanning(kernels.int8.find_range(values, projection.multipliers, inputs));
-      if (projection.is_sparse()) {
-        uint8_t* const codes = x.sparse.codes + row * x.sparse.width;
-        x.sparse.facts[row] = kernels.sparse.round(values, projection.multipliers, inputs, grid, codes, kSpan);
-      } else {
-        x.whole.facts[row] =
-            kernels.int8.round(values, projection.multipliers, inputs, grid, x.whole.row(row), x.whole.step());
-      }
+             float* spare, const Source& source, bool once = false) {
+  // Two rows of int8 share a cache line.
+  const int64_t tile = projection.is_int8() ? 2 : kTileRows / projection.terms();
+  // Each member stages a single tile for itself, sooner than they could meet over one copy.
+  const bool alone = !once && !projection.is_sparse() && rows <= tile;
+  const int64_t own_place = member.index * (projection.is_int8() ? kInt8TileRows : kTileRows);
+  const Staged x = room.view(kernels, projection, rows, alone ? own_place : 0);
+  const auto stage_tile = [&](int64_t index) {
+    for (int64_t row = index * tile; row < std::min(rows, (index + 1) * tile); ++row) {
+      stage_row(kernels, projection, x, row, source(row, spare), spare);
     }
-  });
+  };
+  alone ? stage_tile(0) : member.share(ceil_div(rows, tile), stage_tile);
   if (const int64_t parts = x.sparse.width / 64) {
     member.share(ceil_div(rows, kernels.sparse.tile_rows) * parts,
                  [&](int64_t item) { kernels.sparse.turn(x.sparse, item / parts, item % parts * 64); });
@@ -90,21 +96,43 @@ Staged stage(const Kernels& kernels, Member& member, const Projection& projectio
   return x;
 }
 
-// Writes the activation of x W^T + bias to `output`, or adds it there.
-void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x,
-             const Output& output);
+// Staged rows times one panel, plus the bias, a tile of rows at a time.
+class PanelProduct {
+ public:
+  PanelProduct(const Kernels& kernels, const Projection& projection, int64_t panel, const Staged& x);
+
+  // Overwrites sums [rows of the tile, kPanel], and returns those rows.
+  int64_t multiply(int64_t tile, float* sums) const;
+
+  // Fetches place(row), where each row of a tile will go.
+  template <class Place>
+  void prefetch(int64_t tile, const Place& place) const {
+    for (int64_t row = tile * tile_rows_; projection_.is_int8() && row < tile * tile_rows_ + rows_of(tile); ++row) {
+      for (int lane = 0; lane < kPanel; lane += 16) __builtin_prefetch(place(row) + lane, 1, 2);
+    }
+  }
+
+ private:
+  int64_t rows_of(int64_t tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
+
+  const Kernels& kernels_;
+  const Projection& projection_;
+  const Staged& x_;
+  int64_t panel_, rows_, tile_rows_;
+  std::optional<PanelFacts> facts_;
+};
 
 // How a team goes through many rows. With enough of them, each member takes chunks through all steps alone, and they
-// stay in its own cache. With few, all members work on each step of one chunk.
+// stay in its own cache. With few, or with `threads` zero, all members work on each step of one chunk.
 struct Chunks {
-  // Chunks hold whole tiles of `main`, which is the largest step.
-  Chunks(int64_t rows, int threads, const Projection& main)
-      : rows(rows), unit(main.is_sparse() ? kSparseRows / 4 : kInt8TileRows), alone(rows >= kFewestAlone * threads) {
-    const int64_t turns = alone ? threads : 1, most = (alone ? kMostAlone : kMaxRows) / unit * unit;
+  Chunks(int64_t rows, int threads, bool sparse, int64_t terms = 1)
+      : rows(rows), unit(sparse ? kSparseRows / 4 : kInt8TileRows), alone(threads && rows >= kFewestAlone * threads) {
+    const int64_t turns = alone ? threads : 1, most = (alone ? kMostAlone : kMaxRows / terms) / unit * unit;
     count = ceil_div(rows, most * turns) * turns;
   }
 
   static constexpr int64_t kFewestAlone = 4 * kInt8TileRows, kMostAlone = 6 * kInt8TileRows;
+  static constexpr int64_t kLargestAlone = 1 << 23;  // Weights.
   int64_t rows, unit;
   bool alone;
   int64_t count;
@@ -126,6 +154,10 @@ struct Chunks {
   }
 };
 
+// y [rows, outputs] = x W^T + bias
+void project(const Kernels& kernels, Member& member, const Projection& projection, const Staged& x, int64_t rows,
+             float* y);
+
 // y [rows, outputs], from rows that `source` gives as it does to `stage`.
 template <class Source>
 void project_rows(const Projection& projection, int64_t rows, float* y, int threads, const Source& source) {
@@ -142,11 +174,12 @@ void project_rows(const Projection& projection, int64_t rows, float* y, int thre
   const Room* rooms = own_rooms.data();
   float* spares = own_spares.data();
   run_team(threads, [&](Member& member) {
-    Chunks(rows, member.count, projection).run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
-      const Staged x = stage(kernels, worker, projection, rooms[room], count, spares + member.index * width,
-                             [&](int64_t row, float* spare) { return source(first + row, spare); });
-      project(kernels, worker, projection, x, {y + first * outputs, outputs});
-    });
+    Chunks(rows, member.count, projection.is_sparse())
+        .run(member, [&](Member& worker, int room, int64_t first, int64_t count) {
+          const Staged x = stage(kernels, worker, projection, rooms[room], count, spares + member.index * width,
+                                 [&](int64_t row, float* spare) { return source(first + row, spare); });
+          project(kernels, worker, projection, x, count, y + first * outputs);
+        });
   });
 }
 

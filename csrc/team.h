@@ -15,6 +15,18 @@ struct alignas(64) Counter {
   std::atomic<int64_t> value{0};
 };
 
+// Starts to take memory that is soon written away from the cores that last read it. Otherwise the next atomic waits.
+template <class T>
+void claim(const T* values, int64_t count) {
+  for (int64_t index = 0; index < count; index += 64 / sizeof(T)) {
+#ifdef __x86_64__
+    asm("prefetchw %0" : : "m"(values[index]));
+#else
+    __builtin_prefetch(values + index, 1);
+#endif
+  }
+}
+
 struct Team {
   explicit Team(int threads) : cursors(2 * threads) {}
   Counter arrivals;
@@ -45,6 +57,15 @@ class Member {
       }
     }
     wait();
+  }
+
+  // For light work on each row: several at a time, so that taking one does not cost as much as doing it.
+  template <class Work>
+  void share_rows(int64_t rows, const Work& work) {
+    const int64_t each = std::clamp<int64_t>(rows / (4 * count), 1, 8);
+    share((rows + each - 1) / each, [&](int64_t item) {
+      for (int64_t row = item * each; row < std::min(rows, (item + 1) * each); ++row) work(row);
+    });
   }
 
   // For steps that this member takes without the others.

@@ -25,7 +25,7 @@ def build_library(path, *options, emulates):
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
 
         def compile_one(source):
-            target = Path(folder, f"{source.stem}.o")
+            target = Path(folder, f"{source.parent.name}-{source.stem}.o")
             flags = emulation if "vnni" in source.stem else ["-DINC_EMULATED"] * (source.stem == "dispatch")
             subprocess.run([*command, *flags * emulates, "-c", source, "-o", target], check=True)
             return target

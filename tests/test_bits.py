@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig, convert_to_quantized_model
-from optimum.intel.neural_compressor.runtime.planned import SWITCH
+from optimum.intel.neural_compressor.runtime.scope import SWITCH
 from optimum.intel.neural_compressor.weight import BITS
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids, with_weights_of
 

@@ -65,11 +65,6 @@ void multiply_floats(const Weight& weight, int64_t panel, const Activations& x, 
   });
 }
 
-// Only the native path asks for an activation or a sum, and it never runs on this table.
-void emit(float* sums, int64_t rows, int64_t lanes, const Output& output) {
-  for (int64_t row = 0; row < rows; ++row) std::copy_n(sums + row * kPanel, lanes, output.data + row * output.stride);
-}
-
 Range find_range(const float* values, const float* multipliers, int64_t count) {
   Range range;
   for (int64_t index = 0; index < count; ++index) {
@@ -133,6 +128,6 @@ constexpr SparseKernels kSparse = {1, round_row, [](const SparseRows&, int64_t, 
 
 }  // namespace
 
-const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats, emit, kInt8, kSparse, nullptr};
+const Kernels kScalar = {widen, narrow, round, multiply_rounded, multiply_floats, kInt8, kSparse, nullptr};
 
 }  // namespace inc

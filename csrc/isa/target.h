@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "../kernels.h"
-#include "../runtime/decoder_kernels.h"
+#include "../runtime/op_kernels.h"
 
 #define INC_PRAGMA(text) _Pragma(#text)
 #if defined(INC_EMULATED)

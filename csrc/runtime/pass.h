@@ -1,108 +1,136 @@
-// Up to kMaxRows consecutive rows of a step, on their way through all layers. Each member of the team has its own
-// Pass, and all make the same calls.
+// Some rows of a call on their way through all blocks. Each member of the team has its own Pass, and all make the same
+// calls.
 #pragma once
 
-#include "decoder.h"
+#include "program.h"
 
 namespace inc {
 
-// The rows that one MLP takes.
-struct Share {
-  const Mlp* mlp;
-  int64_t first, count;  // In the list of assignments.
+// Consecutive tokens of one sequence.
+struct Stretch {
+  const Sequence* sequence;
+  int64_t first_row, first_token, count;
+
+  int64_t position(int64_t token) const { return sequence->past + token - sequence->first; }
+};
+
+struct Row {
+  int32_t index;  // In its pass.
+  int32_t batch, token;
+};
+
+// The rows of one pass, or those of them whose results are wanted.
+struct Selection {
+  List<Stretch> pieces;
+  List<Row> rows;
 };
 
 struct Assignment {
-  int32_t row, expert;
-  float weight;
+  int32_t row, slot;
 };
 
-// Memory that the team shares. All of it is reserved before the team starts.
-struct Workspace {
-  Stage outer, inner;
-  Scratch<float> projected;  // [rows, queries + keys + values]
-  Scratch<float> attended;   // [splits, rows, heads, head_size]
-  Scratch<Softmax> softmaxes;
-  Scratch<float> branch;          // [rows, width]: a result that awaits its norm.
-  Scratch<float> normed, scores;  // A mixture's inputs, and its router's outputs.
-  Scratch<Assignment> choices, assignments;
-  Scratch<Share> shares;
-  int64_t share_count;
-  Scratch<float> expanded;  // [assignments, inner width], for a `down` that takes its inputs in another order.
-  Scratch<float> own_rows;  // [members, 2, row_room]
-  int64_t row_room;
+// The assignments of one expert, and where they are staged.
+struct Share {
+  int64_t expert, first, count, place;
 };
+
+struct OwnSpace {
+  Room room;
+  Scratch<float> chunk, own, near, spare, widened, attention;
+  Scratch<Sight> sights;
+  Scratch<Assignment> assignments;
+  Scratch<Share> shares;
+  Scratch<int32_t> counts;
+};
+
+// All of it is reserved before the team starts.
+struct Workspace {
+  std::vector<Stretch> pieces[2];  // All, and the wanted.
+  std::vector<Row> rows[2];
+  std::vector<Selection> selections;  // The same two for each pass.
+  int64_t most_rows, longest;         // Of a pass, and of a piece.
+  bool single;                        // Each sequence has one token.
+  int64_t strides[kArenas], spare_width, widened_width;
+  Scratch<float> pass, near, states[2];
+  Scratch<float> attended;  // [splits, rows, heads, value size]
+  Scratch<Softmax> softmaxes;
+  std::vector<OwnSpace> members;
+};
+
+// Rows a power of two apart would share a few sets of the cache. The gap may also be read.
+inline int64_t stride_of(int64_t width) { return ceil_div(width, kPanel) * kPanel + kWidest; }
 
 struct Pass {
   const Kernels& kernels;
-  const Decoder& decoder;
-  const Step& step;
-  Workspace& space;
-  Member& member;
-  int64_t first, rows;  // Of the step's batch * tokens.
+  const Workspace& space;
+  const OwnSpace& own;
+  const Bound* block;
+  Member* member;
+  List<Row> rows;  // Those at work: a chunk, or in a phase that mixes tokens, all of the pass.
+  const OwnSpace* chunk_owner;
+  int64_t pass_rows, splits;
+  float *input, *output;
+  bool alone_near;
 
-  const DecoderKernels& ops() const { return *kernels.decoder; }
-  float* hidden(int64_t row) const { return step.hidden + (first + row) * decoder.width; }
-  float* own_row() const { return space.own_rows.data() + 2 * member.index * space.row_room; }
+  const OpKernels& ops() const { return *kernels.ops; }
 
-  // Copies a row's inputs into the order of the layer's columns.
-  static void gather(const Linear& linear, const float* __restrict from, float* __restrict to) {
-    if (!linear.order) return void(std::copy_n(from, linear.weight.inputs, to));
-    for (int64_t column = 0; column < linear.weight.inputs; ++column) to[column] = from[linear.order[column]];
-  }
-
-  // Stages the rows that fill(row, values) writes, for `linear`.
-  template <class Fill>
-  Activations stage_for(const Linear& linear, const Fill& fill) const {
-    for (int64_t column = 0; linear.order && column < linear.weight.inputs; column += 64 / sizeof(int32_t)) {
-      __builtin_prefetch(linear.order + column);
+  // `row` counts through `rows`. Not for parameters and numbers.
+  float* at(const Operand& operand, int64_t row) const {
+    const Row& place = rows[row];
+    const auto in = [&](float* arena, int64_t index) { return arena + index * space.strides[operand.space]; };
+    switch (operand.space) {
+      case kOwn:
+        return own.own.data() + operand.offset;
+      case kNear:
+        return (alone_near ? own.near.data() : in(space.near.data(), place.index)) + operand.offset;
+      case kChunk:
+        return in(chunk_owner->chunk.data(), row) + operand.offset;
+      case kPass:
+        return in(space.pass.data(), place.index) + operand.offset;
+      case kInput:
+        return in(input, place.index) + operand.offset;
+      case kOutput:
+        return in(output, place.index) + operand.offset;
+      case kExternal:
+        return row_of(block->externals[operand.index], place) + operand.offset;
+      default:
+        return nullptr;
     }
-    prefetch_start(linear.weight, member);
-    return stage_rows(kernels, member, space.outer.view(linear.weight, decoder.rounded, rows), linear.weight.inputs,
-                      own_row(), [&](const Activations&, int64_t row, float* values) {
-                        if (!linear.order) return fill(row, values);
-                        fill(row, values + space.row_room);
-                        gather(linear, values + space.row_room, values);
-                      });
   }
 
-  Activations stage_normed(const Norm& norm, const Linear& linear) const {
-    return stage_for(linear,
-                     [&](int64_t row, float* values) { ops().normalize(norm, hidden(row), decoder.width, values); });
+  static float* row_of(const External& external, const Row& row) {
+    return external.data + row.batch * external.batch_step + row.token * external.token_step;
   }
 
-  // Adds a branch to the hidden states, through `norm` if there is one.
-  // produce(panel, add) calls add(row, sums, weight) with each of its contributions to that panel.
-  template <class Produce>
-  void add_branch(const Norm& norm, float scale, const Produce& produce) const {
-    const int64_t width = decoder.width;
-    const bool direct = !norm.weight.data;
-    float* const target = direct ? hidden(0) : space.branch.data();
-    member.share(ceil_div(width, kPanel), [&](int64_t panel) {
-      const int64_t lanes = std::min<int64_t>(kPanel, width - panel * kPanel);
-      for (int64_t row = 0; !direct && row < rows; ++row)
-        std::fill_n(target + row * width + panel * kPanel, lanes, 0.f);
-      produce(panel, [&](int64_t row, const float* sums, float weight) {
-        add_scaled(target + row * width + panel * kPanel, sums, direct ? weight * scale : weight, lanes);
-      });
-    });
-    if (direct) return;
-    member.share(rows, [&](int64_t row) {
-      ops().normalize(norm, target + row * width, width, own_row());
-      add_scaled(hidden(row), own_row(), scale, width);
-    });
-  }
-
-  static void add_scaled(float* __restrict to, const float* __restrict from, float scale, int64_t count) {
-    for (int64_t index = 0; index < count; ++index) to[index] += scale * from[index];
+  // Has no data if the operand is absent.
+  Vector parameter(const Operand& operand, int64_t skip = 0) const {
+    if (operand.space != kParameter) return {};
+    const Vector& values = block->parameters[operand.index].values;
+    return {values.data + (operand.offset + skip) * size_of(values.type), values.type};
   }
 };
 
-void reserve_attention(const Decoder& decoder, const Layer& layer, int64_t rows, int threads, Workspace& space);
-void reserve_mlp(const Decoder& decoder, const Layer& layer, int64_t rows, int threads, Workspace& space);
+// Values from the first to past the last of an operand's groups.
+inline int64_t extent(const Operand& operand, int64_t groups, int64_t size) {
+  return (groups - 1) * operand.group_step + (size - 1) * operand.step + 1;
+}
 
-// All rows of `pass` enter the cache, but only those of `wanted`, a part of it, go on.
-void run_attention(const Pass& pass, const Pass& wanted, int64_t layer_index);
-void run_mlp(const Pass& pass, const Layer& layer);
+// The groups and size in which an op takes input `index`, or with -1 its output.
+std::pair<int64_t, int64_t> shape_of(const Op& op, int index);
+
+void run_ops(const Pass& pass, const Phase& phase, int64_t row);
+void share_ops(const Pass& pass, const Phase& phase);
+void merge_attention(const Pass& pass, const Op& op, int64_t row, const Strided& sinks);
+
+void run_linear(const Pass& pass, const Phase& phase);
+void run_dense(const Pass& pass, const Phase& phase);
+void run_experts(const Pass& pass, const Phase& phase);
+// All rows enter the store, but only the wanted attend.
+void run_attend(Pass& pass, const Phase& phase, const Selection& all, const Selection& wanted);
+void run_attend_all(const Pass& pass, const Phase& phase, const Selection& all, const Selection& wanted);
+void run_recurrent(const Pass& pass, const Phase& phase, const Selection& all);
+
+void reserve_experts(const Kernels& kernels, const Bound& block, const Phase& phase, int threads, Workspace& space);
+void reserve_attention(const Phase& phase, int threads, Workspace& space);
 
 }  // namespace inc

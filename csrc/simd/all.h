@@ -3,14 +3,17 @@
 #include "rounded_product.h"
 #include "float_product.h"
 #include "elementwise.h"
+#include "map.h"
+#include "recurrent.h"
 #include "shuffles.h"
 #include "int8_product.h"
 #include "sparse_product.h"
 #include "attention.h"
 #include "full_attention.h"
 
-constexpr DecoderKernels kDecoderTable = {normalize, activate, rotate, dot, remember, attend, attend_all};
+constexpr OpKernels kOpTable = {map,      normalize, reduce,     rotate,   activate,   spread, dense,
+                                remember, attend,    attend_all, convolve, delta_rule, scan};
 constexpr Int8Kernels kInt8Table = {WholeDot::kCodeBytes, find_range, round_row<WholeDot::store_codes>, multiply_int8};
 constexpr SparseKernels kSparseTable = {kTurnedRows, round_row<store_bytes>, turn_rows, multiply_sparse};
-constexpr Kernels kTable = {widen, narrow,     round,        multiply_rounded, multiply_floats,
-                            emit,  kInt8Table, kSparseTable, &kDecoderTable};
+constexpr Kernels kTable = {widen,           narrow,     round,        multiply_rounded,
+                            multiply_floats, kInt8Table, kSparseTable, &kOpTable};

@@ -1,7 +1,13 @@
-// Norms, activations and rotary positions.
+// Activations, and what follows a product.
 
 INC_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 INC_INLINE Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
+
+INC_INLINE Ints lane_numbers() {
+  Ints lanes;
+  INC_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
 
 // Folds the lanes into one, halving their number each time.
 template <class Vector, class Combine>
@@ -38,6 +44,11 @@ INC_INLINE Floats exponential(Floats x) {
   return series * (Floats)(((Ints)shifted + 127) << 23);
 }
 
+INC_INLINE Floats exponential_less_one(Floats x) {
+  const Floats series = x * (1 + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120 + x * (1.f / 720))))));
+  return x * x < 0.0625f ? series : exponential(x) - 1;
+}
+
 INC_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
 // x times the normal distribution's cumulative function, whose tail is formula 7.1.28 of Abramowitz and Stegun.
@@ -50,13 +61,10 @@ INC_INLINE Floats gelu(Floats x) {
   return greater(Floats{}, x) - t / (power + power);
 }
 
-void activate(Activation activation, float* gate, const float* up, int64_t count) {
-  const auto apply = [&](const auto& function) {
-    for (int64_t index = 0; index < count; index += kLanes) {
-      const Floats y = function(load(gate + index));
-      store(gate + index, up ? y * load(up + index) : y);
-    }
-  };
+// Calls apply(the activation as a function of a vector).
+template <class Apply>
+INC_INLINE void with_activation(Activation activation, const Apply& apply) {
+  if (activation == kIdentity) apply([](Floats x) { return x; });
   if (activation == kSilu) apply([](Floats x) { return x / (1 + exponential(-x)); });
   if (activation == kGeluTanh) apply([](Floats x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
   if (activation == kGelu) apply([](Floats x) { return gelu(x); });
@@ -64,56 +72,25 @@ void activate(Activation activation, float* gate, const float* up, int64_t count
   if (activation == kRelu) apply([](Floats x) { return greater(Floats{}, x); });
 }
 
-void emit(float* sums, int64_t rows, int64_t lanes, const Output& given) {
-  const Output output = given;
-  activate(output.activation, sums, nullptr, rows * kPanel);
-  for (float* to = output.data; rows--; to += output.stride, sums += kPanel) {
+void activate(Activation activation, float* gate, const float* up, int64_t count) {
+  with_activation(activation, [&](const auto& function) {
+    for (int64_t index = 0; index < count; index += kLanes) {
+      const Floats y = function(load(gate + index));
+      store(gate + index, up ? y * load(up + index) : y);
+    }
+  });
+}
+
+void spread(const float* sums, int64_t rows, int64_t lanes, float* const* to, float* const* add, int64_t column) {
+  for (int64_t row = 0; row < rows; ++row, sums += kPanel) {
+    float* const out = to[row] + column;
+    const float* const other = add ? add[row] + column : nullptr;
     if (lanes == kPanel) {
       INC_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-        store(to + lane, output.adds ? load(to + lane) + load(sums + lane) : load(sums + lane));
+        store(out + lane, other ? load(other + lane) + load(sums + lane) : load(sums + lane));
       }
     } else {
-      for (int lane = 0; lane < lanes; ++lane) to[lane] = output.adds ? to[lane] + sums[lane] : sums[lane];
+      for (int lane = 0; lane < lanes; ++lane) out[lane] = other ? other[lane] + sums[lane] : sums[lane];
     }
   }
-}
-
-// The sum of term(index) over a multiple of 16 values, in two chains so that additions overlap.
-template <class Term>
-INC_INLINE float sum_over(int64_t count, const Term& term) {
-  Floats even = {}, odd = {};
-  int64_t index = 0;
-  for (; index + 2 * kLanes <= count; index += 2 * kLanes) even += term(index), odd += term(index + kLanes);
-  if (index < count) even += term(index);
-  return sum_of(even + odd);
-}
-
-void normalize(const Norm& given, const float* from, int64_t count, float* to) {
-  const Norm norm = given;
-  const float mean = norm.centered ? sum_over(count, [&](int64_t index) { return load(from + index); }) / count : 0;
-  const float squares = sum_over(count, [&](int64_t index) {
-    const Floats x = load(from + index) - mean;
-    return x * x;
-  });
-  const float scale = 1 / __builtin_sqrtf(squares / count + norm.epsilon);
-  for (int64_t index = 0; index < count; index += kLanes) {
-    const Floats weight = load_as(norm.weight.type, norm.weight.data, index) + norm.offset;
-    const Floats y = (load(from + index) - mean) * scale * weight;
-    store(to + index, norm.bias.data ? y + load_as(norm.bias.type, norm.bias.data, index) : y);
-  }
-}
-
-void rotate(float* __restrict head, const float* __restrict table, int64_t size) {
-  const int64_t half = size / 2;
-  for (int64_t low = 0; low < half; ++low) {
-    const int64_t high = low + half;
-    const float a = head[low], b = head[high];
-    head[low] = a * table[low] - b * table[size + low];
-    head[high] = b * table[high] + a * table[size + high];
-  }
-}
-
-float dot(const Vector& matrix, int64_t first, const float* values, int64_t count) {
-  return sum_over(
-      count, [&](int64_t index) { return load_as(matrix.type, matrix.data, first + index) * load(values + index); });
 }

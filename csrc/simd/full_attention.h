@@ -1,10 +1,10 @@
-// An encoder's attention, in which every query sees every key. One head's keys are turned once into [dimension, token]
+// An encoder's attention, in float32 and without a cache. One head's keys are turned once into [dimension, token]
 // pages, so that scores come out with one token a lane. Then a tile of queries at a time meets all of them.
 
 constexpr int kKeyPage = kRegisters == 32 ? 4 * kLanes : 2 * kLanes;
 
 // A page holds up to kKeyPage tokens of `padded`. The scale goes into the keys, and makes scores powers of two.
-void turn_keys(const Head& head, int64_t padded, float* pages) {
+void turn_keys(const Head& head, int64_t padded, int64_t depth, float* pages) {
   for (int64_t token = 0; token < padded; token += kLanes) {
     const int64_t page = token / kKeyPage * kKeyPage, width = std::min<int64_t>(kKeyPage, padded - page);
     for (int64_t dimension = 0; dimension < head.size; dimension += kLanes) {
@@ -15,7 +15,7 @@ void turn_keys(const Head& head, int64_t padded, float* pages) {
       }
       transpose(square);
       INC_UNROLL for (int row = 0; row < kLanes; ++row) {
-        store(pages + page * head.size + (dimension + row) * width + token - page, square[row]);
+        store(pages + page * depth + (dimension + row) * width + token - page, square[row]);
       }
     }
   }
@@ -30,30 +30,32 @@ INC_INLINE Floats power_of_two(Floats x) {
 }
 
 // Turns scores into weights, and returns one over their sum. Lanes past `count` repeat the last score.
+template <bool kHides>
 INC_INLINE float soften(float* scores, int64_t count, int64_t padded) {
   Floats peaks = load(scores), totals = {};
   for (int64_t index = kLanes; index < padded; index += kLanes) peaks = greater(peaks, load(scores + index));
   const float peak = greatest_of(peaks);
-  Ints lanes;
-  INC_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int64_t index = 0; index < padded; index += kLanes) {
     // Smaller weights change nothing, and their products could be subnormal.
     Floats weight = power_of_two(greater(splat(-70), load(scores + index) - peak));
-    if (index + kLanes > count) weight = lanes < static_cast<int>(count - index) ? weight : Floats{};
+    if (index + kLanes > count) weight = lane_numbers() < static_cast<int>(count - index) ? weight : Floats{};
+    if (kHides) weight = load(scores + index) == kHidden ? Floats{} : weight;
     store(scores + index, weight);
     totals += weight;
   }
-  return 1 / sum_of(totals);
+  const float total = sum_of(totals);
+  return total == 0 ? 0 : 1 / total;
 }
 
 void attend_all(const Head& given, float* out, int64_t out_stride, float* room) {
   const Head head = given;
-  const int64_t size = head.size, count = head.key_count, padded = ceil_div(count, kLanes) * kLanes;
-  float *const pages = room, *const values = pages + padded * size, *const scores = values + padded * size;
-  turn_keys(head, padded, pages);
-  for (int64_t token = 0; token < count; ++token) {
+  const int64_t size = head.size, depth = ceil_div(size, kLanes) * kLanes;
+  const int64_t padded = ceil_div(head.key_count, kLanes) * kLanes;
+  float *const pages = room, *const values = pages + padded * depth, *const scores = values + padded * depth;
+  turn_keys(head, padded, depth, pages);
+  for (int64_t token = 0; token < head.key_count; ++token) {
     for (int64_t index = 0; index < size; index += kLanes) {
-      store(values + token * size + index, load(head.values + token * head.stride + index));
+      store(values + token * depth + index, load_part(head.values + token * head.stride + index, 1, size - index));
     }
   }
   for (int64_t query = 0; query < head.query_count; query += kTileRows) {
@@ -63,18 +65,27 @@ void attend_all(const Head& given, float* out, int64_t out_stride, float* room) 
         for (int64_t index = 0; index < size; index += 16)
           __builtin_prefetch(queries + (kTileRows + row) * head.stride + index);
       }
-      for (int64_t page = 0; page < padded; page += kKeyPage) {
+      const auto seen =
+          head.sights ? seen_by(head.sights + query, rows) : std::pair<int64_t, int64_t>(0, head.key_count);
+      const int64_t first = seen.first / kKeyPage * kKeyPage, count = seen.second - first;
+      for (int64_t page = first; page < seen.second; page += kKeyPage) {
         const int64_t width = std::min<int64_t>(kKeyPage, padded - page);
-        float_tiles<rows, false>(queries, head.stride, pages + page * size, width, size, scores + page, padded,
+        float_tiles<rows, false>(queries, head.stride, pages + page * depth, width, size, scores + page - first, padded,
                                  NoPrefetch{});
       }
       float factors[kTileRows] = {};
-      for (int row = 0; count && row < rows; ++row) factors[row] = soften(scores + row * padded, count, padded);
+      for (int row = 0; count && row < rows; ++row) {
+        const int64_t width = ceil_div(count, kLanes) * kLanes;
+        float* const own = scores + row * padded;
+        if (head.sights) apply_sight(head.sights[query + row], first, width, 1.44269504f, own);
+        factors[row] = head.sights ? soften<true>(own, count, width) : soften<false>(own, count, width);
+      }
       alignas(64) float sums[kTileRows * kMaxHeadSize];
-      float_tiles<rows, false>(scores, padded, values, size, count, sums, size, NoPrefetch{});
+      float_tiles<rows, false>(scores, padded, values + first * depth, depth, count, sums, depth, NoPrefetch{});
       for (int row = 0; row < rows; ++row) {
         for (int64_t index = 0; index < size; index += kLanes) {
-          store(out + (query + row) * out_stride + index, load(sums + row * size + index) * factors[row]);
+          store_part(out + (query + row) * out_stride + index, 1, size - index,
+                     load(sums + row * depth + index) * factors[row]);
         }
       }
     });

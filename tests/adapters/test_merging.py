@@ -94,7 +94,7 @@ def test_switching_a_saved_norm_off_never_runs_a_stale_plan(base, notices):
     assert relative_error(logits_of(model), before) > 0.1
     with model.disable_adapter():
         assert relative_error(logits_of(model), before) < 0.03
-    assert "merge_and_unload" in notices()[0]
+    assert notices() == []
 
 
 def test_two_adapters_merge_one_after_the_other(quantized, general_path):

@@ -71,6 +71,12 @@ def test_env_names_versions_and_the_kernel(inc):
     assert facts["optimum-inc"] == __version__ and torch.__version__.startswith(facts["torch"]) and facts["kernel"]
 
 
+def test_env_says_which_blocks_of_a_model_are_native(inc, int4_folder, float_folder):
+    assert "model.layers: 2 of 2 blocks are native\n" in inc("env", "-m", int4_folder).out
+    assert "no list of quantized" in inc("env", "-m", float_folder).out
+    assert "without --model" in inc("env", "--revision", "main").error
+
+
 @pytest.mark.parametrize("command", ["generate", "evaluate", "benchmark"])
 def test_a_damaged_folder_or_an_encoder_gives_one_line(command, inc, int4_folder, float_folder):
     flags = ("--prompt", "a") if command == "generate" else ("--reference", float_folder)

@@ -16,6 +16,7 @@ from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.kernels.gpu import layout
 from optimum.intel.neural_compressor.kernels.gpu.matrix import PortableGpuMatrix, linear_op
 from optimum.intel.neural_compressor.nn.placement import Placement
+from optimum.intel.neural_compressor.runtime.survey import block_outcomes
 from optimum.intel.neural_compressor.weight import InputScales, Rounding, Scheme
 from tests.checkpoint.foreign import samples
 from tests.tiny import logits_of, relative_error, token_ids
@@ -63,7 +64,9 @@ def test_the_native_path_ends_quietly_with_a_move_and_begins_again(gpu, quantize
     old = weakref.ref(model.lm_head.weight.matrices[0])
     assert torch.equal(model.to(gpu).generate(ids.to(gpu), max_new_tokens=4, do_sample=False).cpu(), expected)
     gc.collect()
-    assert old() is None and not isinstance(model.cpu().forward.current_plan(), str)
+    with block_outcomes(model.cpu()) as outcomes:
+        model.generate(ids, max_new_tokens=1)
+    assert old() is None and set(outcomes.values()) == {None}
     assert not [notice for notice in notices() if "layer by layer" in notice]
 
 

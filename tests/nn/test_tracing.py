@@ -52,7 +52,6 @@ def test_an_exported_model_takes_any_length_and_goes_through_a_file(model_type, 
         assert torch.allclose(found, model(ids[:, :9]), atol=1e-5) and not notices()
 
 
-@pytest.mark.xfail(raises=AttributeError, strict=True, reason="The native path's forward has no __code__.")
 def test_a_model_is_exported_as_it_is(quantized, general_path):
     model, ids = quantized(), token_ids()
     with torch.no_grad():

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
-from optimum.intel.neural_compressor.kernels import library
-from optimum.intel.neural_compressor.runtime.planned import SWITCH
+from optimum.intel.neural_compressor.runtime import calls, stack
+from optimum.intel.neural_compressor.runtime.scope import SWITCH
 from tests.tiny import tiny_model
 
 
@@ -32,10 +32,20 @@ def native_model():
 
 @pytest.fixture
 def native_steps(monkeypatch):
-    """A list that grows by one with each native call."""
-    c, steps = library.load().c, []
-    step = c.inc_step
-    monkeypatch.setattr(c, "inc_step", lambda *arguments: steps.append(1) or step(*arguments))
+    """For each native call but a program's trial: its number of blocks, and the rows that it wants of the last."""
+    steps, run, verify = [], calls.Call.run, stack.verify
+
+    def noted(call):
+        steps.append((len(call.blocks), sum(sequence.wanted for sequence in call.sequences)))
+        run(call)
+
+    def unnoted(*arguments):
+        before = len(steps)
+        verify(*arguments)
+        del steps[before:]
+
+    monkeypatch.setattr(calls.Call, "run", noted)
+    monkeypatch.setattr(stack, "verify", unnoted)
     return steps
 
 

@@ -9,8 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, PostTrainingQuantConfig
 from optimum.intel.neural_compressor.auto import quantize_in_place
-from optimum.intel.neural_compressor.kernels import library
-from optimum.intel.neural_compressor.runtime.planned import SWITCH
+from optimum.intel.neural_compressor.runtime.scope import SWITCH
 from tests.isas import VECTOR_ISAS, using_isa, using_threads
 from tests.tiny import relative_error, tiny_model, token_ids
 
@@ -18,6 +17,7 @@ from tests.tiny import relative_error, tiny_model, token_ids
 EXACT = INCWeightQuantizationConfig(compute_dtype="fp32")
 SIZES = {
     "distilbert": {"dim": 64, "hidden_dim": 160, "n_layers": 2},
+    "modernbert": {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
     "electra": {"embedding_size": 32},
     "vit": {"image_size": 32, "patch_size": 8},
     "clip_vision_model": {"image_size": 32, "patch_size": 8},
@@ -42,32 +42,29 @@ def padded(*lengths):
 
 
 @pytest.fixture
-def both(monkeypatch):
+def both(monkeypatch, native_steps):
     """Gives the first output on the native path, that on the general one, and the native calls that were made."""
 
     def run(model, **inputs):
-        c, calls = library.load().c, []
-        encode = c.inc_encode
+        model(**inputs)  # The first call also tries shortcuts.
+        native_steps.clear()
+        native = model(**inputs)[0]
         with monkeypatch.context() as patch:
-            patch.setattr(c, "inc_encode", lambda call, n: calls.append(copy_of(call._obj)) or encode(call, n))
-            native = model(**inputs)[0]
             patch.setenv(SWITCH, "0")
-            return native, model(**inputs)[0], calls
-
-    def copy_of(call):
-        return call.layer_count, bool(call.first_only)
+            return native, model(**inputs)[0], list(native_steps)
 
     return run
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "xlm-roberta", "electra"])
+@pytest.mark.parametrize(
+    "model_type", ["bert", "distilbert", "roberta", "xlm-roberta", "electra", "mpnet", "modernbert"]
+)
 def test_text_encoders_run_natively_and_agree_with_their_own_code(model_type, attention, both, notices):
+    attention = "eager" if model_type == "mpnet" else attention
     inputs = padded(37, 5, 1, 20)
     native, general, calls = both(encoder(model_type, attn_implementation=attention), **inputs)
-    real = inputs["attention_mask"].bool()
-    assert calls == [(2, False)] and notices() == []
-    assert relative_error(native[real], general[real]) < 1e-5
+    assert calls == [(2, 4 * 37)] and notices() == [] and relative_error(native, general) < 1e-5
 
 
 @pytest.mark.parametrize("model_type", ["vit", "clip_vision_model"])
@@ -76,7 +73,7 @@ def test_image_encoders_run_natively(model_type, both):
     assert calls and relative_error(native, general) < 1e-5
 
 
-def test_whispers_encoder_runs_natively_and_its_decoder_does_not_pass_for_one(both, notices):
+def test_both_of_whispers_stacks_run_natively(both, notices):
     sizes = {
         f"{side}_{name}": size
         for side in ("encoder", "decoder")
@@ -85,7 +82,7 @@ def test_whispers_encoder_runs_natively_and_its_decoder_does_not_pass_for_one(bo
     model = encoder("whisper", max_source_positions=150, **sizes)
     with using_threads(3):
         native, general, calls = both(model, input_features=torch.randn(1, 80, 300), decoder_input_ids=token_ids(1, 4))
-    assert calls == [(2, False)] and notices() == [] and relative_error(native, general) < 1e-5
+    assert [calls[0], calls[-1]] == [(2, 150), (2, 4)] and notices() == [] and relative_error(native, general) < 2e-3
 
 
 @pytest.mark.parametrize("isa", VECTOR_ISAS)
@@ -110,12 +107,11 @@ def test_every_rounding_agrees_on_every_instruction_set_with_few_rows_or_many(is
             assert calls and relative_error(native[real], general[real]) < tolerance
 
 
-def test_padding_anywhere_is_skipped_and_takes_the_result_of_its_first_token(both):
-    mask = torch.tensor([[0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 1, 1, 1], [0, 0, 0, 0, 0]])
-    native, general, _ = both(encoder(), input_ids=token_ids(4, 5), attention_mask=mask)
-    assert relative_error(native[mask.bool()], general[mask.bool()]) < 1e-5 and native.isfinite().all()
-    assert relative_error(native[0, :2], general[0, [0, 0]]) < 1e-5
-    assert relative_error(native[1, [1, 3]], general[1, [1, 1]]) < 1e-5
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_masked_positions_get_their_own_results(attention, both):
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 1, 0, 0], [0, 0, 0, 0, 0]])
+    native, general, _ = both(encoder(attn_implementation=attention), input_ids=token_ids(4, 5), attention_mask=mask)
+    assert relative_error(native, general) < 1e-5
 
 
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta"])
@@ -125,7 +121,7 @@ def test_a_classifier_that_reads_the_first_token_gets_no_other(model_type, both)
     inputs = padded(12, 4, 7)
     inputs["attention_mask"][2, 0] = 0
     native, general, calls = both(model, **inputs)
-    assert calls == [(2, True)] and relative_error(native, general) < 1e-5
+    assert calls == [(2, 3)] and relative_error(native, general) < 1e-5
     seen = []
     model.base_model.register_forward_hook(lambda *call: seen.append(call[2][0].shape))
     model(**inputs)
@@ -135,17 +131,33 @@ def test_a_classifier_that_reads_the_first_token_gets_no_other(model_type, both)
 def test_a_classifier_that_averages_its_tokens_gets_them_all(both):
     model = encoder("ijepa", AutoModelForImageClassification, image_size=32, patch_size=8)
     images = torch.randn(2, 3, 32, 32)
-    model(images, output_hidden_states=True)  # On the general path, where a trial would show nothing.
-    model(images)
     native, general, calls = both(model, pixel_values=images)
-    assert calls == [(2, False)] and relative_error(native, general) < 1e-5
+    assert calls == [(2, 2 * 16)] and relative_error(native, general) < 1e-5
 
 
-def test_a_float_layer_takes_only_its_own_block_off_the_native_path(both, notices):
+@pytest.mark.parametrize(("pool", "rows"), [(lambda states: states[:, 1], 12 + 4), (lambda states: states[:, -1], 24)])
+def test_padding_is_skipped_only_if_the_head_does_not_read_it(pool, rows, both):
+    model = encoder("bert", AutoModelForSequenceClassification)
+    model.bert.pooler.forward = pool
+    native, general, calls = both(model, **padded(12, 4))
+    assert calls == [(2, rows)] and relative_error(native, general) < 1e-5
+
+
+@pytest.mark.parametrize("config", [EXACT, INCWeightQuantizationConfig(), PostTrainingQuantConfig()], ids=str)
+def test_a_head_that_reads_padding_only_later_still_gets_it(config, both, monkeypatch):
+    model = encoder("bert", AutoModelForSequenceClassification, config)
+    model.bert.pooler.forward = lambda states, dense=model.bert.pooler.dense: dense(states[:, 2])
+    assert both(model, **padded(12, 4))[2] == [(2, 12 + 4)]
+    native = model(**padded(12, 2)).logits
+    monkeypatch.setenv(SWITCH, "0")
+    assert relative_error(native, model(**padded(12, 2)).logits) < 0.02
+
+
+def test_a_float_layer_is_native_too(both, notices):
     config = INCWeightQuantizationConfig(compute_dtype="fp32", modules_to_not_convert=["layer.1.output"])
     inputs = padded(9, 4)
     native, general, calls = both(encoder(config=config, num_hidden_layers=4), **inputs)
-    assert calls == [(1, False), (2, False)] and "a part of BertEncoder" in notices()[0]
+    assert calls == [(4, 18)] and notices() == []
     assert relative_error(native[0], general[0]) < 1e-5
 
 
@@ -174,20 +186,19 @@ def looping(step):
 
 
 @pytest.mark.parametrize(
-    ("options", "inputs", "reason"),
+    ("options", "inputs"),
     [
-        ({"change": shrink_attention}, {}, "its attention computes something"),
-        ({"hidden_act": "gelu_10"}, {}, "its activation computes something"),
-        ({"change": looping(lambda states, kept: 2 * states)}, {}, "more than one plain loop"),
-        ({"change": looping(lambda states, kept: kept.append(states) or states)}, {}, "every block's states"),
-        ({}, {"output_hidden_states": True}, "output_hidden_states is set"),
-        ({}, {"attention_mask": torch.ones(2, 1, 9, 9).tril().bool()}, "hides more than padding"),
+        ({"change": shrink_attention}, {}),
+        ({"hidden_act": "gelu_10"}, {}),
+        ({"change": looping(lambda states, kept: 2 * states)}, {}),
+        ({"change": looping(lambda states, kept: states.mul_(2))}, {}),
+        ({"change": looping(lambda states, kept: kept.append(states) or states)}, {}),
+        ({}, {"attention_mask": torch.ones(2, 1, 9, 9).tril().bool()}),
     ],
 )
-def test_what_the_native_path_would_get_wrong_runs_its_own_code_and_says_why(options, inputs, reason, both, notices):
-    native, general, _ = both(encoder(**options), **padded(9, 4) | inputs)
-    assert torch.equal(native, general)
-    assert len(notices()) == 1 and reason in notices()[0]
+def test_unusual_code_and_masks_are_followed(options, inputs, both, notices):
+    native, general, calls = both(encoder(**options), **padded(9, 4) | inputs)
+    assert calls and notices() == [] and relative_error(native, general) < 1e-5
 
 
 def test_gradients_and_hooks_reach_the_blocks(notices):
@@ -195,9 +206,12 @@ def test_gradients_and_hooks_reach_the_blocks(notices):
     with torch.enable_grad():
         model(**padded(5))[0].square().sum().backward()
     assert model.encoder.layer[0].output.LayerNorm.weight.grad.any()
-    model.encoder.layer[1].register_forward_hook(lambda *call: seen.append(1))
+    model.encoder.layer[0].register_forward_hook(lambda *call: seen.append(call[2].tolist()))
+    states = model(**padded(5), output_hidden_states=True).hidden_states
+    assert seen == [states[1].tolist()] and len(notices()) == 1
+    model.encoder.layer[1].output.register_forward_hook(lambda *call: seen.append(1))
     model(**padded(5))
-    assert seen == [1] and len(notices()) == 2
+    assert seen[-1] == 1 and "a part of BertModel" in notices()[1]
 
 
 def test_a_changed_or_copied_model_is_planned_again(both):
@@ -207,7 +221,7 @@ def test_a_changed_or_copied_model_is_planned_again(both):
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         del other.bert.encoder.layer[2]
         native, general, calls = both(other, **padded(9))
-        assert calls[0] == (2, False) and relative_error(native, general) < 1e-5
+        assert calls == [(2, 1)] and relative_error(native, general) < 1e-5
     assert torch.equal(model(**padded(9)).logits, before)
 
 

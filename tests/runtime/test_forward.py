@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
+from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria, TopKLogitsWarper, TopPLogitsWarper
 from transformers.generation import BaseStreamer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from optimum.intel.neural_compressor.runtime.forward import CACHE
+from optimum.intel.neural_compressor.runtime import decoding, processors, stepper
 from tests.runtime.models import MODELS
 from tests.tiny import VOCABULARY, logits_of, relative_error, tiny_model, token_ids
+
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 def padded():
@@ -44,27 +47,50 @@ def test_a_padded_batch_generates_the_same_tokens_on_both_paths(model_type, opti
 @pytest.mark.parametrize(
     "options", [{"top_k": 20, "top_p": 0.6}, {"top_k": 0, "top_p": 0.9, "eos_token_id": 7}], ids=str
 )
-def test_our_token_loop_samples_what_the_stock_one_does(options, native_model):
-    model = native_model()
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_our_token_loop_samples_what_the_stock_one_does(options, dtype, native_model, monkeypatch):
+    model = native_model(options={"compute_dtype": dtype})
 
-    def sample(**more):
+    def sample():
         torch.manual_seed(0)
-        return model.generate(**padded(), do_sample=True, max_new_tokens=60, **options, **more)
+        return model.generate(**padded(), do_sample=True, max_new_tokens=60, **options)
 
-    assert torch.equal(sample(), sample(return_dict_in_generate=True).sequences)
+    ours = sample()
+    monkeypatch.setattr(decoding, "_is_served", lambda *_, **__: False)
+    assert torch.equal(ours, sample())
+
+
+def test_top_p_keeps_the_same_ones_of_equal_scores():
+    torch.manual_seed(0)
+    scores = TopKLogitsWarper(50)(None, torch.randn(200, 300).mul(4).round().div(4))
+    warper = TopPLogitsWarper(0.8)
+    assert all(torch.equal(processors.top_p(warper, None, row), warper(None, row)) for row in scores.split(1))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "gpt2", "dynamic rope", "longrope"])
 @pytest.mark.parametrize("options", [{}, {"embedding_bits": 16}], ids=str)
-def test_our_token_loop_follows_the_stock_one_far(name, options, native_model):
+def test_our_token_loop_follows_the_stock_one_far(name, options, native_model, monkeypatch, notices):
     ours, stock = (native_model(MODELS[name][0], options, **MODELS[name][1]) for _ in range(2))
-    expected = stock.generate(**padded(), max_new_tokens=100, return_dict_in_generate=True).sequences
-    assert torch.equal(ours.generate(**padded(), max_new_tokens=100), expected)
+    asked = {"max_new_tokens": 100, "return_dict_in_generate": True, "output_scores": True, "min_new_tokens": 9}
+    monkeypatch.setattr(stepper, "SPAN", 24)
+    output = ours.generate(**padded(), **asked)
+    monkeypatch.setattr(decoding, "_is_served", lambda *_, **__: False)
+    expected = stock.generate(**padded(), **asked)
+    assert output.keys() == expected.keys() and torch.equal(output.sequences, expected.sequences) and notices() == []
+    assert relative_error(torch.stack(output.scores), torch.stack(expected.scores)) < 1e-3
+    assert output[CACHE].get_seq_length() == expected[CACHE].get_seq_length()
 
 
-def test_generating_past_the_context_raises(native_model):
-    with pytest.raises(ValueError, match="context of 128"):
-        native_model().generate(token_ids(1, 120), max_new_tokens=20)
+def test_a_rotary_model_generates_past_its_context_as_its_own_code_does(native_model, on_both_paths):
+    model = native_model()
+    assert torch.equal(*on_both_paths(lambda: model.generate(token_ids(1, 120), max_new_tokens=20)))
+
+
+def test_learned_positions_last_to_the_end_of_their_table(native_model, on_both_paths):
+    model = native_model("gpt2")
+    assert torch.equal(*on_both_paths(lambda: model.generate(token_ids(1, 120), max_new_tokens=9)))
+    with pytest.raises(IndexError):
+        model.generate(token_ids(1, 120), max_new_tokens=20)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
@@ -137,7 +163,7 @@ def test_the_cache_is_16_bit_and_seldom_moves(native_model):
     ids, stores = token_ids(1, 700), set()
     for token in ids.split(1, dim=1):
         last = model(token, **{CACHE: cache}).logits
-        stores.add((cache.layers[0].store.dtype, cache.layers[0].capacity))
+        stores.add((cache.layers[0].pages.keys.dtype, cache.layers[0].pages.capacity))
     assert len(stores) <= 5 and {dtype for dtype, _ in stores} == {torch.float16}
     assert relative_error(last, model(ids).logits[:, -1:]) < 1e-3
 
@@ -154,17 +180,15 @@ def test_what_the_native_path_can_not_serve_takes_the_general_one(native_model, 
     model, ids = native_model(), token_ids()
     expected = model(ids).logits
     native_steps.clear()
-    with_states = model(ids, output_hidden_states=True)
-    assert len(with_states.hidden_states) == 3
+    with_weights = model(ids, output_attentions=True)
     with torch.enable_grad():
         with_gradients = model(ids)
     assert with_gradients.logits.requires_grad
-    with_square_mask = model(ids, attention_mask=torch.ones(2, 1, 24, 24, dtype=torch.bool).tril())
     calls = []
     with model.model.layers[1].mlp.register_forward_hook(lambda *arguments: calls.append(1)):
         with_hook = model(ids)
-    assert calls == [1] and not native_steps and len(notices()) == 4
-    for output in (with_states, with_gradients, with_square_mask, with_hook):
+    assert calls == [1] and native_steps == [(1, 48)] and len(notices()) == 3
+    for output in (with_weights, with_gradients, with_hook):
         assert relative_error(output.logits, expected) < 3e-3
     assert torch.equal(model(ids).logits, expected)
     assert torch.equal(
@@ -189,6 +213,15 @@ class Adapter(torch.nn.Module):
         ),
         lambda model: setattr(model.model.layers[0].mlp, "forward", torch.zeros_like),
         lambda model: model.model.norm.weight.mul_(2),
+        lambda model: model.model.layers[1].input_layernorm.weight.mul_(3),
+        lambda model: setattr(model.model.layers[1].input_layernorm.weight, "data", torch.full((64,), 3.0)),
+        lambda model: model.model.layers[0].mlp.up_proj.weight.copy_(model.model.layers[1].mlp.up_proj.weight),
+        lambda model: model.model.rotary_emb.inv_freq.div_(4),
+        lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+        lambda model: setattr(model.model.layers[0].mlp.act_fn, "__class__", torch.nn.Identity),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: setattr(model.config, "is_causal", False),
+        lambda model: model.model.layers.pop(1),
         lambda model: setattr(model.model.norm.weight, "data", 2 * model.model.norm.weight),
         lambda model: model.lm_head.weight.copy_(model.model.embed_tokens.weight),
     ],
@@ -235,12 +268,11 @@ def test_threads_that_generate_on_one_model_get_their_own_answers(native_model):
         ({"input_ids": torch.tensor([[1, VOCABULARY]])}, IndexError, "out of range"),
         ({"input_ids": torch.tensor([[-1]])}, IndexError, "out of range"),
         ({"input_ids": torch.ones(1, 3)}, TypeError, "int64"),
-        ({"input_ids": token_ids(1, 129)}, ValueError, "context of 128"),
-        ({"input_ids": token_ids(1, 0)}, ValueError, "no tokens"),
-        ({}, ValueError, "either"),
-        ({"inputs_embeds": torch.zeros(1, 2, 63)}, ValueError, "64"),
-        ({"input_ids": token_ids(2, 4), "attention_mask": torch.ones(2, 3)}, ValueError, "attention_mask"),
-        ({"input_ids": token_ids(2, 4), "position_ids": torch.arange(3)[None]}, ValueError, "position_ids"),
+        ({"input_ids": token_ids(1, 0)}, RuntimeError, "0 elements"),
+        ({}, ValueError, "input_ids or inputs_embeds"),
+        ({"inputs_embeds": torch.zeros(1, 2, 63)}, RuntimeError, "64"),
+        ({"input_ids": token_ids(2, 4), "attention_mask": torch.ones(2, 1, 4, 3).bool()}, RuntimeError, "size"),
+        ({"input_ids": token_ids(2, 4), "position_ids": torch.arange(3)[None]}, RuntimeError, "size"),
     ],
 )
 def test_bad_input_raises(inputs, error, message, native_model):
@@ -248,7 +280,7 @@ def test_bad_input_raises(inputs, error, message, native_model):
         native_model()(**inputs)
 
 
-@pytest.mark.parametrize("other", [{"num_hidden_layers": 3}, {"num_key_value_heads": 1}, {"head_dim": 32}])
+@pytest.mark.parametrize("other", [{"num_key_value_heads": 1}, {"head_dim": 32}])
 def test_a_cache_from_another_model_raises(other, native_model):
     for maker in (native_model(**other), tiny_model("llama", **other)):
         with pytest.raises(ValueError, match="another model"):

@@ -74,8 +74,6 @@ def test_the_native_path_puts_inputs_in_order(name, compute, bound, native_model
         assert errors.quantile(0.97 if "moe" in name else 1) < bound
 
 
-def test_neighbours_in_different_orders_take_the_general_path_and_say_so(native_model, native_steps, notices):
-    model = reorder(native_model(), lambda name: "k_proj" in name)
-    native_steps.clear()
-    assert logits_of(model).isfinite().all() and not native_steps
-    assert "different orders" in notices()[0]
+def test_neighbours_may_have_different_orders(native_model, on_both_paths):
+    model = reorder(native_model(), lambda name: "k_proj" in name or 2 * ("up_proj" in name))
+    assert relative_error(*on_both_paths(lambda: logits_of(model))) < 3e-3

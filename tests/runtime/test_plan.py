@@ -94,12 +94,9 @@ def test_a_16_bit_model_runs_natively_and_keeps_its_type(model_type, dtype, nati
 @pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [
-        ("gpt_neox", {}, "attention is not plain"),
-        ("mamba", {}, "positions"),
-        ("gpt_oss", {}, "clamps"),
-        ("ernie4_5", {}, "block 0 computes"),  # It turns neighbouring pairs, where others turn halves.
-        ("llama", {"head_dim": 8}, "head size"),
-        ("llama", {"hidden_act": "tanh"}, "activation"),
+        ("mamba", {}, "mixes tokens in a way"),
+        ("jetmoe", {}, "the operation sort"),
+        ("llama", {"hidden_act": "mish"}, "the operation mish"),
     ],
 )
 def test_another_kind_of_model_runs_its_own_code_and_says_why_once(
@@ -112,11 +109,31 @@ def test_another_kind_of_model_runs_its_own_code_and_says_why_once(
     assert reason in notice and not native_steps
 
 
-def test_the_probe_finds_a_change_that_no_attribute_reveals(native_model, monkeypatch, notices):
-    forward = modeling_llama.LlamaMLP.forward
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: 1.2 * forward(self, x))
-    logits_of(native_model())
-    assert "block 0 computes" in notices()[0]
+def test_a_change_to_a_class_counts_however_small(native_model, monkeypatch, on_both_paths):
+    model, forward = native_model(), modeling_llama.LlamaMLP.forward
+    before = logits_of(model)
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: 1.03 * forward(self, x))
+    native, general = on_both_paths(lambda: logits_of(model))
+    assert relative_error(native, general) < 2e-3 and relative_error(native, before) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("factor", "reason"),
+    [
+        (lambda x: x.shape[1] ** 0.1, "depends on the number of tokens"),
+        (lambda x: 1.1 if x.shape[1] == 1 else 1, "off its own code"),
+        (lambda x: 1.1 if x.sum() > 0 else 1, "branches on the values"),
+        (lambda x: x.mean(1, keepdim=True), "mixes tokens"),
+        (lambda x: x.flip(0), "mixes tokens"),
+        (lambda x: 1 + (torch.arange(x.shape[1]) // 20)[:, None], "works out positions"),
+    ],
+)
+def test_what_a_program_can_not_do_is_left_to_the_models_code(factor, reason, native_model, monkeypatch, notices):
+    model, forward = native_model(), modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: factor(x) * forward(self, x))
+    logits = logits_of(model)
+    monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
+    assert torch.equal(logits, logits_of(model)) and reason in notices()[0]
 
 
 def test_nan_in_a_mixture_gives_nan_rather_than_a_crash(native_model, notices):
@@ -125,9 +142,6 @@ def test_nan_in_a_mixture_gives_nan_rather_than_a_crash(native_model, notices):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma", "gpt2"])
-def test_a_window_that_the_models_code_ignores_is_not_applied(model_type, quantized, notices, monkeypatch):
-    model, ids = quantized(model_type, {"sliding_window": 8}, compute_dtype="fp32"), token_ids(1, 24)
-    logits = logits_of(model, ids)
-    assert model.config.sliding_window == 8 and "sliding_window that its code ignores" in notices()[0]
-    monkeypatch.setenv("OPTIMUM_INC_RUNTIME", "0")
-    assert torch.equal(logits, logits_of(model, ids))
+def test_a_window_that_the_models_code_ignores_is_not_applied(model_type, quantized, on_both_paths):
+    model = quantized(model_type, {"sliding_window": 8}, compute_dtype="fp32")
+    assert relative_error(*on_both_paths(lambda: logits_of(model))) < 3e-3

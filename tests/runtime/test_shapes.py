@@ -9,7 +9,7 @@ from transformers import AutoModel
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, PostTrainingQuantConfig
 from optimum.intel.neural_compressor.auto import quantize_in_place
 from optimum.intel.neural_compressor.kernels import library
-from optimum.intel.neural_compressor.runtime.planned import SWITCH
+from optimum.intel.neural_compressor.runtime.scope import SWITCH
 from optimum.intel.neural_compressor.weight import BITS
 from tests.isas import VECTOR_ISAS, using_isa, using_threads
 from tests.tiny import relative_error, tiny_model, token_ids

@@ -156,6 +156,13 @@ class _Export(_Command):
         parser.add_argument("--format", default="gguf", help="gguf")
 
 
+class _Env(_Command):
+    @staticmethod
+    def parse_args(parser: ArgumentParser) -> None:
+        parser.add_argument("-m", "--model", help="a quantized model: says which of its blocks are native, and why not")
+        _add_hub_options(parser)
+
+
 class INCCommand(BaseOptimumCLICommand):
     COMMAND = CommandInfo("inc", "Quantize models, and run them fast.")
     SUBCOMMANDS = (
@@ -165,7 +172,7 @@ class INCCommand(BaseOptimumCLICommand):
         CommandInfo("benchmark", "Measure speed, load time and memory.", _Benchmark),
         CommandInfo("train", "Compress a text classifier while training it, by a recipe.", _Train),
         CommandInfo("export", "Write a language model for another runtime.", _Export),
-        CommandInfo("env", "Show versions, devices and the kernel in use.", _Command),
+        CommandInfo("env", "Show versions, devices, the kernel in use, and which parts of a model are native.", _Env),
     )
 
 

@@ -35,17 +35,16 @@ def test_a_folder_gives_the_logits_of_its_tool_on_the_native_path_without_that_t
     for tool in TOOLS:
         monkeypatch.setitem(sys.modules, tool, None)
     assert error_of(load(name, **EXACT), name) < EXACT_TOLERANCE
-    # One has a float layer, and the other scales on its inputs.
-    assert any("layer by layer" in notice for notice in notices()) == (name in ("gptq_v2_mixed", "inc_awq"))
+    assert not any("layer by layer" in notice for notice in notices())
     assert not any("does not use" in notice for notice in notices())
 
 
-def test_scales_that_awq_left_on_the_inputs_are_saved_copied_and_merged_into(tmp_path, notices):
+def test_scales_that_awq_left_on_the_inputs_are_saved_copied_and_merged_into(tmp_path):
     model = load("inc_awq", **EXACT)
     model.save_pretrained(tmp_path)
     for again in (INCModelForCausalLM.from_pretrained(tmp_path), pickle.loads(pickle.dumps(model))):
         assert error_of(again, "inc_awq") < EXACT_TOLERANCE
-    assert error_of(load("inc_awq"), "inc_awq") < 0.04 and "scales that were not folded" in notices()[0]
+    assert error_of(load("inc_awq"), "inc_awq") < 0.04
     torch.manual_seed(0)
     adapted = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).eval()
     expected = logits_of(adapted, IDS)

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "../../../csrc/openmp.h"
-#include "../../../csrc/runtime/encoder.h"
+#include "../../../csrc/runtime/program.h"
 
 using namespace inc;
 using Floats = std::vector<float>;
@@ -115,7 +115,7 @@ static void check_whole_rows(bool sparse) {
 }
 
 // The scalar table has none of the native paths' kernels, so these two spell out what they must compute.
-static void check_attention(const DecoderKernels& kernels) {
+static void check_attention(const OpKernels& kernels) {
   const int64_t size = one_of({16, 48, 64}), tokens = one_of({1, 5, 33, 150}), count = one_of({1, 6, 11});
   const Floats queries = normal(count * size, 0.3), keys = normal(tokens * size), values = normal(tokens * size);
   Floats expected(count * size), ours(count * size), room(attention_room(tokens, size));
@@ -134,17 +134,17 @@ static void check_attention(const DecoderKernels& kernels) {
   expect_close("an encoder's attention", ours, expected, 1e-4);
 
   std::vector<uint16_t> halves(2 * (tokens + kPage) * size);
-  const HeadCache cache = {halves.data(), halves.data() + halves.size() / 2, size};
+  const HeadCache cache = {halves.data(), halves.data() + halves.size() / 2, size, size};
   for (int64_t token = 0; token < tokens; ++token)
     kernels.remember(cache, token, &keys[token * size], &values[token * size]);
-  const std::vector<int64_t> first(count, 0), end(count, tokens);
+  const std::vector<Sight> sights(count, {0, tokens});
   std::vector<Softmax> softmaxes(count);
-  kernels.attend(cache, {count, queries.data(), first.data(), end.data()}, ours.data(), softmaxes.data());
+  kernels.attend(cache, {count, queries.data(), sights.data()}, ours.data(), softmaxes.data());
   for (int64_t at = 0; at < count * size; ++at) ours[at] /= softmaxes[at / size].total;
   expect_close("a decoder's attention", ours, expected, 3e-3);
 }
 
-static void check_elementwise(const DecoderKernels& kernels) {
+static void check_elementwise(const OpKernels& kernels) {
   const int64_t count = one_of({16, 48, 320});
   const Floats x = normal(count, 3), weight = normal(count);
   const float mean = std::accumulate(x.begin(), x.end(), 0.f) / count;
@@ -170,7 +170,7 @@ int main(int count, char** arguments) {
   for (int round = 0; round < 200; ++round) {
     check_blocks();
     check_whole_rows(round % 2);
-    if (const DecoderKernels* kernels = active_kernels().decoder; kernels && round < 40) {
+    if (const OpKernels* kernels = active_kernels().ops; kernels && round < 40) {
       check_attention(*kernels);
       check_elementwise(*kernels);
     }

@@ -14,8 +14,11 @@ from ..kernels.gpu.choice import choose
 from ..kernels.gpu.matrix import GpuMatrix
 from ..kernels.matrix import BACKEND_VARIABLE, BackendError
 from ..kernels.native import native_obstacle
+from ..loading import load_model, saved_class
+from ..runtime import survey
 from ..version import __version__
 from ..weight import Scheme
+from .models import config_of, source_of
 
 PACKAGES = ("torch", "transformers", "optimum", "optimum-intel", "safetensors", "datasets", "triton")
 SHOWN_SCHEMES, SHOWN_WIDTH, SHOWN_ROWS = (Scheme(4, 128, False), Scheme(8, -1, True)), 4096, (1, 16, 512)
@@ -36,6 +39,11 @@ def run(args: Namespace) -> None:
     facts["kernel"] = kernel_in_use()
     if not native_obstacle():
         facts["kernels for this CPU"] = ", ".join(library.load().supported_isas)
+    if getattr(args, "model", None) is not None:
+        source = source_of(args, args.model)
+        facts |= survey.describe(load_model(source.name, saved_class(config_of(source), source), **source.options))
+    elif getattr(args, "revision", None) or getattr(args, "trust_remote_code", False):
+        raise ValueError("--revision and --trust-remote-code would have no effect without --model.")
     for name, value in facts.items():
         print(f"{name}: {value}", flush=True)
     for device in accelerators()[:1]:

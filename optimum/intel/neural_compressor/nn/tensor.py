@@ -116,6 +116,8 @@ class MatrixTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and any(getattr(each, "goes_first", False) for each in types):
+            return NotImplemented
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func in _HANDLERS and (result := _HANDLERS[func](*args, **kwargs)) is not None:

@@ -4,38 +4,51 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..nn.tensor import MatrixTensor
 from . import decoding
-from .encoder.forward import attach_to_encoders
-from .encoder.stack import NativeStack
-from .forward import NativeForward
-from .plan import Plan
-from .planned import is_switched_on
+from .stack import Stack
+from .stand_ins import BlockForward, ModelForward
+from .survey import block_outcomes
 
 
-def attach(model: Any) -> None:
-    """Probes a causal language model, or its encoders. One that fails says why the first time that it runs."""
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        attach_to_encoders(model)
-    elif "forward" not in vars(model):
+def attach(model: nn.Module) -> list[Stack]:
+    """Each block is traced when it is first called. One that can't be native then says why."""
+    own, inner = [], []
+    for child in model.children():
+        if not _holds_blocks(child):
+            inner += attach(child)
+        elif not any("forward" in vars(block) for block in child.children()):
+            own.append(stack := Stack(child))  # type: ignore[arg-type]
+            for block in child.children():
+                block.forward = BlockForward(block, stack)
+    stacks = own + inner
+    if (own or (inner and isinstance(model, PreTrainedModel))) and "forward" not in vars(model):
         decoding.install()
-        model.forward = NativeForward(model)
-        if is_switched_on():
-            model.forward.current_plan()
+        model.forward = ModelForward(model, stacks)
+    return stacks
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    if type(module) is not nn.ModuleList or not any(isinstance(each, MatrixTensor) for each in module.parameters()):
+        return False
+    mixes = (
+        isinstance(each, GradientCheckpointingLayer) or "Attention" in type(each).__name__ for each in module.modules()
+    )
+    return any(mixes) and not any(isinstance(child, nn.ModuleList) for child in module)
 
 
 @contextmanager
 def attached(model: Any) -> Iterator[None]:
-    """For a while. A language model that fails the probe is left as it is, and says nothing."""
-    plain = {module: type(module) for module in model.modules() if "forward" not in vars(module)}
+    """For a while, and without a word about blocks that run their own code."""
+    plain = [module for module in model.modules() if "forward" not in vars(module)]
     try:
         attach(model)
-        forward = model.forward
-        is_ours = model in plain and isinstance(forward, NativeForward)
-        if is_ours and not (is_switched_on() and isinstance(forward.current_plan(), Plan)):
-            del model.forward
-        yield
+        with block_outcomes(model):
+            yield
     finally:
-        for module, module_class in plain.items():
+        for module in plain:
             vars(module).pop("forward", None)
-            if type(module) is NativeStack:
-                module.__class__ = module_class

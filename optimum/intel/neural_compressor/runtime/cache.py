@@ -1,136 +1,227 @@
-"""The native path's key-value cache: layers of an ordinary `DynamicCache`, in float16, with room to grow."""
+"""The native path's cache: the layers of an ordinary `DynamicCache`, with their keys and values in pages.
 
+Code that asks a layer for its `keys` or `values` turns it back into a stock layer with the same contents.
+So whatever is done to them counts. The next native call takes the layer over again.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
-from .structs import PAGE
+from .graph import Source, require
+from .pages import LEAST_ROOM, Form, Pages
 
-LARGEST = torch.finfo(torch.float16).max
-LEAST_ROOM = 128  # tokens
+_MIXED = ("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
+MIXED_LAYERS = {getattr(cache_utils, name, None) for name in _MIXED}
+KEY_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, *MIXED_LAYERS}
+STATE_LAYERS = {getattr(cache_utils, "LinearAttentionLayer", None), *MIXED_LAYERS}
+NOT_PLAIN = "its cache is not a plain DynamicCache"
 
-Form = tuple[int, int, int]  # batch, heads, head size
 
+class NativeLayer(cache_utils.CacheLayerMixin):
+    """Comes before a stock layer's class, in a class of both."""
 
-class NativeLayer(DynamicLayer):
-    """The layout is that of csrc/runtime/decoder_kernels.h. `keys` and `values` give copies in the usual one.
+    stock: Any
+    pages: Pages
+    derived: Pages | None  # What latent attention has made of `pages`.
+    length: int
+    first: int  # Of the tokens that a stock layer would still hold.
+    window: int
+    states_dtype: torch.dtype
+    writer: Any = None  # A chain that has yet to write the last tokens.
+    changes = 0  # Counts the times that any layer was changed from outside.
 
-    Code that assigns to them, as the general path does, turns this into a plain `DynamicLayer` with the same contents.
-    A sliding layer keeps all of its tokens too, so any number of them can be taken back.
-    """
+    def settle(self) -> None:
+        if self.writer:
+            self.writer.run()
+            self.writer = None
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.device, self.is_initialized = dtype, torch.device("cpu"), True
-        self.length = self.capacity = 0
-        self.form: Form | None = None
+    def oldest(self) -> int:
+        slides = self.window and not getattr(self, "record_past", False)
+        return max(self.first, self.length - self.window + 1) if slides else self.first
 
-    def reserve(self, form: Form, tokens: int) -> None:
-        """Makes room for `tokens` in all."""
-        if form == self.form and tokens <= self.capacity:
-            return
-        if self.length and form != self.form:
-            raise ValueError(
-                f"The cache is of another model or batch: its batch, heads and head size are {self.form}, not {form}."
-            )
-        batch, heads, size = form
-        capacity = _whole_pages(tokens + max(LEAST_ROOM, tokens // 2))
-        store = torch.empty(2, batch, heads, capacity, size, dtype=torch.float16, device="cpu")
-        if used := _whole_pages(self.length):
-            store[..., :used, :] = self.store[..., :used, :]
-        self._hold(store)
+    def reserve(self, tokens: int) -> None:
+        self.first = self.oldest()
+        self.pages = self.pages.with_room(self.first, self.length, tokens)
+        self.derived = self.derived and self.derived.with_room(self.first, self.length, tokens)
 
-    def fill(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
-        """From a stock layer. A sliding one holds only the last of its `length` tokens; nothing reads the others."""
-        batch, heads, held, size = keys.shape
-        self.reserve((batch, heads, size), length)
-        padding = (0, 0, length - held, -length % PAGE)
-        keys, values = (F.pad(states.detach().float().clamp(-LARGEST, LARGEST), padding) for states in (keys, values))
-        self.length = length
-        self._pages().copy_(keys.unflatten(2, (-1, PAGE)))
-        self.store[1, :, :, : values.shape[2]] = values
+    def _as_stock(self, keys: Any, values: Any) -> Any:
+        NativeLayer.changes += 1
+        state, self.__class__ = self.__dict__, self.stock
+        state.update(keys=keys, values=values, is_initialized=keys is not None)
+        state.update({"cumulative_length": state["length"]} if state["window"] else {})
+        return self
 
-    def _hold(self, store: torch.Tensor) -> None:
-        self.store = store  # [keys and values, batch, heads, capacity, head size]
-        _, batch, heads, self.capacity, size = store.shape
-        self.form = (batch, heads, size)
-        self.fields = (store.data_ptr(), store.data_ptr() + store.nbytes // 2, self.capacity)  # `LayerCache`
+    def turn_plain(self) -> Any:
+        self.settle()
+        states = self.pages.read(self.oldest(), self.length, self.states_dtype) if self.length else (None, None)
+        self._as_stock(*states)
+        for name in ("pages", "derived", "length", "first", "window", "states_dtype", "writer"):
+            self.__dict__.pop(name, None)
+        return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if self.form:
-            self._hold(self.store)  # A copy has other addresses.
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        return self.turn_plain().update(*args, **kwargs)
 
-    def _pages(self) -> torch.Tensor:
-        """The keys as [batch, heads, pages, tokens of a page, head size]."""
-        pages = self.store[0, :, :, : _whole_pages(self.length)]
-        return pages.view(*pages.shape[:2], -1, pages.shape[3], PAGE).mT
-
-    @property
-    def keys(self) -> torch.Tensor:
-        if not self.length:
-            return torch.empty(0, dtype=self.dtype)
-        return self._pages().flatten(2, 3)[:, :, : self.length].to(self.dtype)
-
-    @keys.setter
-    def keys(self, keys: Any) -> None:
-        self._turn_plain(keys, self.values)
-
-    @property
-    def values(self) -> torch.Tensor:
-        return self.store[1, :, :, : self.length].to(self.dtype) if self.length else torch.empty(0, dtype=self.dtype)
-
-    @values.setter
-    def values(self, values: Any) -> None:
-        self._turn_plain(self.keys, values)
-
-    def _turn_plain(self, keys: Any, values: Any) -> None:
-        plain = DynamicLayer()
-        vars(plain).update(keys=keys, values=values, dtype=self.dtype, device=self.device, is_initialized=True)
-        self.__class__, self.__dict__ = DynamicLayer, vars(plain)
+    def reset(self) -> None:
+        self.turn_plain().reset()
 
     def get_seq_length(self) -> int:
         return self.length
 
-    def reset(self) -> None:
-        self.length = 0
-
     def crop(self, count: int) -> None:
-        # What a count means changed between versions of Transformers, so a stock layer of no width is asked.
-        ruler = DynamicLayer()
-        ruler.keys = ruler.values = torch.empty(()).expand(1, 1, self.length, 1)
-        ruler.is_initialized = True
-        ruler.crop(count)
-        self.length = ruler.get_seq_length()
+        """What a count means changed between versions of Transformers, so a stock layer of no width is asked."""
+        self.settle()
+        kind, ruler = type(self), torch.empty(()).expand(1, 1, self.length - self.oldest(), 1)
+        layer = self._as_stock(ruler, ruler)
+        try:
+            layer.crop(count)
+        finally:
+            self.length = int(layer.get_seq_length())
+            self.first, self.__class__ = self.length - layer.keys.shape[-2], kind
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self.length:
-            used = self.store[..., : _whole_pages(self.length + 1), :]  # With room for the token that comes next.
-            self._hold(used[:, indices].contiguous())
+        self.settle()
+        NativeLayer.changes += 1
+        self.first = self.oldest()
+        self.pages = self.pages.selected(indices, self.first, self.length)
+        self.derived = self.derived and self.derived.selected(indices, self.first, self.length)
 
-    reorder_cache = batch_select_indices
+    def reorder_cache(self, indices: torch.Tensor) -> None:
+        if self.stock in MIXED_LAYERS:
+            cache_utils.LinearAttentionLayer.reorder_cache(self, indices)  # type: ignore[arg-type]
+        self.batch_select_indices(indices)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        self.settle()
+        return _restored, (self.stock,), vars(self)
 
 
-def _whole_pages(tokens: int) -> int:
-    return tokens + -tokens % PAGE
+def _plain_property(name: str) -> property:
+    return property(
+        lambda self: getattr(self.turn_plain(), name), lambda self, new: setattr(self.turn_plain(), name, new)
+    )
 
 
-def is_adoptable(cache: Any) -> bool:
-    kinds = (NativeLayer, DynamicLayer, DynamicSlidingWindowLayer)
-    return type(cache) is DynamicCache and not cache.offloading and all(type(layer) in kinds for layer in cache.layers)
+@functools.cache
+def _native_class(stock: Any) -> Any:
+    members = {
+        "stock": stock,
+        "_layer_type": None,
+        "keys": _plain_property("keys"),
+        "values": _plain_property("values"),
+    }
+    if stock.is_sliding:
+        members["cumulative_length"] = _plain_property("cumulative_length").getter(lambda self: self.length)
+    return type(f"Native{stock.__name__}", (NativeLayer, stock), members)
 
 
-def adopt(cache: Any, count: int, dtype: torch.dtype) -> list[NativeLayer]:
-    """Turns the layers of `cache` into `count` native ones, with the same contents."""
-    layers = cache.layers
-    if len(layers) == count and all(type(layer) is NativeLayer for layer in layers):
-        return layers
-    if len(layers) != count and any(layer.get_seq_length() for layer in layers):
-        raise ValueError(f"The cache is of another model: it has {len(layers)} layers, and this model has {count}.")
-    adopted = [NativeLayer(dtype) for _ in range(count)]
-    for new, old in zip(adopted, layers, strict=False):
-        if length := old.get_seq_length():
-            new.fill(old.keys, old.values, length)
-    layers[:] = adopted
-    return layers
+def _restored(stock: Any) -> Any:
+    return object.__new__(_native_class(stock))
+
+
+def _layer(cache: Any, index: int, kinds: set[Any]) -> Any:
+    require(type(cache) is DynamicCache and not cache.offloading, NOT_PLAIN)
+    while cache.layer_class_to_replicate and len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    require(index < len(cache.layers), "its cache is of another model")
+    require(getattr(layer := cache.layers[index], "stock", type(layer)) in kinds, NOT_PLAIN)
+    return layer
+
+
+def own_part(cache: Any) -> Any:
+    return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+
+
+def adopt(cache: Any, index: int, form: Form, dtype: torch.dtype, tokens: int) -> NativeLayer:
+    """A layer of the cache as a native one, with the same contents, and room for that many more tokens."""
+    layer = _layer(cache, index, KEY_LAYERS)
+    if isinstance(layer, NativeLayer) and not layer.length:
+        layer.turn_plain()
+    if not isinstance(layer, NativeLayer):
+        length, first = int(layer.get_seq_length()), 0
+        if length:
+            states = layer.keys, layer.values
+            require(not (torch.is_grad_enabled() and states[0].requires_grad), "its cache needs gradients")
+            require(all(each.is_cpu and each.dim() == 4 for each in states), NOT_PLAIN)
+            first = length - states[0].shape[2]
+            visible = min(length, layer.sliding_window - 1) if layer.is_sliding else length
+            require(0 <= first <= length - visible and states[0].shape[:3] == states[1].shape[:3], NOT_PLAIN)
+            pages = Pages.holding(*states, first)
+        else:
+            pages = Pages(form, 0, tokens + LEAST_ROOM)
+        window = layer.sliding_window if layer.is_sliding else 0
+        vars(layer).update(pages=pages, derived=None, length=length, first=first, window=window, states_dtype=dtype)
+        vars(layer).update(keys=None, values=None, dtype=dtype, device=torch.device("cpu"), is_initialized=True)
+        layer.__class__ = _native_class(layer.__class__)
+    layer.settle()
+    if layer.pages.form != form:
+        raise ValueError(
+            "The cache is of another model or batch: its batch, heads and sizes of keys and values are "
+            f"{tuple(layer.pages.form)}, not {tuple(form)}."
+        )
+    layer.reserve(tokens)
+    return layer
+
+
+def state_layer(cache: Any, index: int) -> Any:
+    layer = _layer(own_part(cache), index, STATE_LAYERS)
+    require(not layer.record_past, "its cache records past states, as assisted decoding needs")
+    return layer
+
+
+def recurrent_state(layer: Any, index: int, source: Source, batch: int, dtype: torch.dtype) -> torch.Tensor:
+    """The stock layer's own tensor, made float32, which a program then changes in place."""
+    kind = "conv" if source.kind == "conv_state" else "recurrent"
+    states, shape = getattr(layer, f"{kind}_states"), (batch, *source.shape)
+    if states[index] is None or not layer.has_previous_state[index]:
+        states[index] = torch.zeros(shape, dtype=torch.float32, device="cpu")
+        getattr(layer, f"is_{kind}_states_initialized")[index] = True
+        layer.dtype, layer.device = dtype, torch.device("cpu")
+        if kind == "conv":
+            layer.conv_kernel_size[index] = shape[-1]
+    state = states[index]
+    require(
+        state.shape == shape and state.is_cpu and not state.requires_grad, "its cache holds a state of another kind"
+    )
+    states[index] = state.float().contiguous()
+    return states[index]
+
+
+def blank_like(cache: Any) -> Any:
+    """An empty cache with layers of the same kinds."""
+    if type(cache) is EncoderDecoderCache:
+        return EncoderDecoderCache(blank_like(cache.self_attention_cache), blank_like(cache.cross_attention_cache))
+    require(type(cache) is DynamicCache and not cache.offloading, NOT_PLAIN)
+    blank = copy.copy(cache)
+    blank.layers = []
+    for layer in cache.layers:
+        settings = {
+            name: getattr(layer, name) for name in ("sliding_window", "number_of_states") if hasattr(layer, name)
+        }
+        stock = getattr(layer, "stock", type(layer))
+        require(stock in KEY_LAYERS | STATE_LAYERS or stock.__name__ == "DummyLayer", NOT_PLAIN)
+        blank.layers.append(stock(**settings))
+    return blank
+
+
+class Shared:
+    """The keys and values that a block leaves for later ones. A block that runs its own code unpacks them."""
+
+    def __init__(self, pages: Pages, length: int, tokens: int, window: int, dtype: torch.dtype) -> None:
+        self.pages, self.length, self.window, self.dtype = pages, length, window, dtype
+        self.first = max(0, length - tokens - window + 1) if window else 0
+        self.writer: Any = None
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        if self.writer:
+            self.writer.run()
+        return iter(self.pages.read(self.first, self.length, self.dtype))
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return tuple(self)[index]

@@ -6,30 +6,26 @@ same seed, and leaves every case that it does not know to that one.
 
 import functools
 import inspect
-from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import (
-    EosTokenCriteria,
+    DynamicCache,
+    EncoderDecoderCache,
     GenerationMixin,
-    MaxLengthCriteria,
-    MinLengthLogitsProcessor,
-    MinNewTokensLengthLogitsProcessor,
-    TopPLogitsWarper,
 )
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from .cache import adopt
-from .forward import CACHE, NativeForward
-from .plan import Plan
-from .planned import is_switched_on
+from .ends import CACHES
+from .processors import quicker_criterion, quicker_processor
+from .scope import is_switched_on
+from .stand_ins import ModelForward
 from .stepper import Stepper
 
-# Generation steps that a model, or a wrapper around it, may have replaced with its own.
+# Generation steps that a user, or a wrapper around the model, may have replaced with their own.
 STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-# Up to this many candidates, top-p sorts them alone rather than the whole vocabulary.
-FEW_CANDIDATES = 1024
 
 
 @functools.cache
@@ -39,13 +35,13 @@ def install() -> None:
 
     @functools.wraps(stock)
     def sample(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        plan = None if args else _plan_for(self, **kwargs)
-        return _decode(self, plan, input_ids, **kwargs) if plan else stock(self, input_ids, *args, **kwargs)
+        is_served = not args and input_ids.is_cpu and _is_served(self, **kwargs)
+        return _decode(self, input_ids, **kwargs) if is_served else stock(self, input_ids, *args, **kwargs)
 
     GenerationMixin._sample = sample
 
 
-def _plan_for(
+def _is_served(
     model: Any,
     logits_processor: Any = None,
     stopping_criteria: Any = None,
@@ -53,35 +49,23 @@ def _plan_for(
     synced_gpus: bool = False,
     streamer: Any = None,
     **inputs: Any,
-) -> Plan | None:
-    forward = vars(model).get("forward")
-    if (
-        not isinstance(forward, NativeForward)
-        or not is_switched_on()
-        or model._forward_hooks
-        or model._forward_pre_hooks
-    ):
-        return None
-    if (
-        synced_gpus
-        or generation_config.return_dict_in_generate
-        or inputs.get(CACHE) is None
-        or not inputs.get("use_cache")
-    ):
-        return None
-    if any(
-        getattr(getattr(model, step), "__func__", None) is not getattr(GenerationMixin, step) for step in STOCK_STEPS
-    ):
-        return None
-    if any(len(inspect.signature(processor.__call__).parameters) > 2 for processor in logits_processor):
-        return None
-    plan = forward.plan_for(inputs)
-    return plan if isinstance(plan, Plan) else None
+) -> bool:
+    if not isinstance(vars(model).get("forward"), ModelForward) or not is_switched_on() or synced_gpus:
+        return False
+    if model._forward_hooks or model._forward_pre_hooks or model.training or not inputs.get("use_cache"):
+        return False
+    if generation_config.output_attentions or generation_config.output_hidden_states not in (None, False):
+        return False
+    if not any(type(inputs.get(name)) in (DynamicCache, EncoderDecoderCache) for name in CACHES):
+        return False
+    steps = (getattr(getattr(model, step), "__func__", None) for step in STOCK_STEPS)
+    if not all(getattr(step, "__module__", "").startswith("transformers.") for step in steps):
+        return False
+    return all(len(inspect.signature(processor.__call__).parameters) <= 2 for processor in logits_processor)
 
 
 def _decode(
     model: Any,
-    plan: Plan,
     ids: torch.Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -89,74 +73,44 @@ def _decode(
     synced_gpus: bool = False,
     streamer: Any = None,
     **inputs: Any,
-) -> torch.Tensor:
-    output = model._prefill(ids, generation_config, inputs, is_first_iteration=not generation_config.is_assistant)
-    layers, batch = adopt(output[CACHE], len(plan.heads), plan.dtype), len(ids)
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    starts = [layers[0].length] * batch if positions is None else (positions[:, -1] + 1).expand(batch).tolist()
-    step = Stepper(plan, layers, starts, None if mask is None or mask.all() else mask[:, : layers[0].length] != 0)
-    processors = [_quicker(processor) for processor in logits_processor]
-    criteria = [_quicker_criterion(criterion) for criterion in stopping_criteria]
+) -> Any:
+    config = generation_config
+    output = model._prefill(ids, config, inputs, is_first_iteration=not config.is_assistant)
+    step = Stepper(model, model.forward, inputs, output, stopping_criteria.max_length)
+    processors = [quicker_processor(processor) for processor in logits_processor]
+    criteria = [quicker_criterion(criterion) for criterion in stopping_criteria]
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-    scores, text, finished = output.logits[:, -1].float().numpy(), ids.long().numpy(), [False] * batch
+    scores, text = output.logits[:, -1].to(torch.float32, copy=True).numpy(), ids.long().numpy()
+    finished = [False] * len(ids)
+    kept_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    kept_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
 
-    while True:
-        for processor in processors:
-            scores = processor(text, scores)
-        if generation_config.do_sample:
-            tokens = torch.multinomial(torch.from_numpy(scores).softmax(-1), 1).numpy()[:, 0]
-        else:
-            tokens = scores.argmax(-1)
-        if pads and any(finished):
-            tokens[finished] = int(generation_config._pad_token_tensor)
-        text = np.concatenate([text, tokens[:, None]], axis=1)
-        if streamer is not None:
-            streamer.put(torch.from_numpy(tokens))
-        for criterion in criteria:
-            finished = [old or new for old, new in zip(finished, criterion(text), strict=True)]
-        if all(finished):
-            break
-        scores = step(tokens)
+    with closing(step):
+        while True:
+            if kept_logits is not None:
+                kept_logits += (torch.from_numpy(scores),)
+            for processor in processors:
+                scores = processor(text, scores)
+            if kept_scores is not None:
+                kept_scores += (torch.from_numpy(scores),)
+            if config.do_sample:
+                tokens = torch.multinomial(torch.from_numpy(scores).softmax(-1), 1).numpy()[:, 0]
+            else:
+                tokens = scores.argmax(-1)
+            if pads and any(finished):
+                tokens[finished] = int(config._pad_token_tensor)
+            text = np.concatenate([text, tokens[:, None]], axis=1)
+            if streamer is not None:
+                streamer.put(torch.from_numpy(tokens))
+            for criterion in criteria:
+                finished = [old or new for old, new in zip(finished, criterion(text, kept_scores), strict=True)]
+            if all(finished):
+                break
+            scores = step(text)
     if streamer is not None:
         streamer.end()
-    return torch.from_numpy(text)
-
-
-def _quicker_criterion(criterion: Any) -> Callable[[np.ndarray], list[bool]]:
-    if type(criterion) is MaxLengthCriteria:
-        return lambda text: [text.shape[1] >= criterion.max_length] * len(text)
-    if type(criterion) is EosTokenCriteria:
-        ends = set(criterion.eos_token_id.flatten().tolist())
-        return lambda text: [token in ends for token in text[:, -1].tolist()]
-    return lambda text: torch.as_tensor(criterion(torch.from_numpy(text), None)).bool().expand(len(text)).tolist()
-
-
-def _quicker(processor: Any) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The same scores as `processor` gives. The common ones do far more work than they need."""
-    if type(processor) is MinNewTokensLengthLogitsProcessor:
-        return _forbid_end(processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id)
-    if type(processor) is MinLengthLogitsProcessor:
-        return _forbid_end(processor.min_length, processor.eos_token_id)
-    if type(processor) is TopPLogitsWarper and processor.filter_value == -torch.inf:
-        processor = functools.partial(_top_p, processor)
-    return lambda text, scores: processor(torch.from_numpy(text), torch.from_numpy(scores)).float().numpy()
-
-
-def _forbid_end(length: int, end_tokens: torch.Tensor) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    ends = end_tokens.flatten().tolist()
-
-    def process(text: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        if text.shape[1] < length:
-            scores = scores.copy()
-            scores[:, [end for end in ends if 0 <= end < scores.shape[1]]] = -np.inf
-        return scores
-
-    return process
-
-
-def _top_p(processor: Any, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    candidates = int((scores != -torch.inf).sum(-1).max())
-    if not 0 < candidates <= FEW_CANDIDATES:
-        return processor(ids, scores)
-    best, places = scores.topk(candidates)
-    return torch.full_like(scores, -torch.inf).scatter_(1, places, processor(ids, best))
+    if not config.return_dict_in_generate:
+        return torch.from_numpy(text)
+    kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    cache = {name: step.settings[name] for name in CACHES if name in step.settings}
+    return kind(sequences=torch.from_numpy(text), scores=kept_scores, logits=kept_logits, **cache)  # type: ignore[arg-type]

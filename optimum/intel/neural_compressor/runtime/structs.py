@@ -1,66 +1,108 @@
-"""The structures of csrc/runtime/decoder.h and encoder.h, field for field."""
+"""The structures and constants of csrc/runtime/program.h and op_kernels.h, field for field."""
 
-from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
+import ctypes
+from collections.abc import Sequence as Items
+from ctypes import Structure, c_float, c_int64, c_void_p
+from enum import IntEnum
+from typing import Any
 
-from ..kernels.library import Linear, Projection, Vector, fields
+from ..kernels.library import Vector, fields
 
-PAGE = 32
-MAX_HEAD_SIZE = 256
-MAX_QUERIES = 48
-# Widths are whole numbers of the widest vector.
+PAGE = 32  # tokens
 LANES = 16
+MAX_HEAD_SIZE = 1024
+MAX_TAPS = 8
+
+Space = IntEnum("Space", "NOWHERE OWN NEAR CHUNK PASS INPUT OUTPUT EXTERNAL PARAMETER NUMBER", start=0)
+OpKind = IntEnum("OpKind", "MAP GATHER NORM REDUCE SOFTMAX ROPE TOP_K TAKE PUT EMBED MERGE", start=0)
+PhaseKind = IntEnum("PhaseKind", "ROWS LINEAR DENSE EXPERTS ATTEND ATTEND_ALL CONVOLVE DELTA_RULE SCAN", start=0)
+Function = IntEnum(
+    "Function",
+    "IDENTITY SILU GELU_TANH GELU RELU QUICK_GELU COPY ADD SUBTRACT MULTIPLY DIVIDE MULTIPLY_ADD MAXIMUM MINIMUM LESS "
+    "LESS_OR_EQUAL EQUAL WHERE EXP EXPM1 LOG LOG1P TANH SIGMOID SOFTPLUS SQRT ABS FLOOR POWER ERF SIN COS "
+    "TO_BFLOAT16 TO_FLOAT16",
+    start=-1,
+)
+ARENAS = Space.OUTPUT + 1
 
 
-class Norm(Structure):
-    _fields_ = fields((Vector, "weight bias"), (c_int64, "centered"), (c_float, "epsilon offset"))
+class List(Structure):
+    _fields_ = fields((c_void_p, "items"), (c_int64, "count"))
 
 
-class Mlp(Structure):
-    _fields_ = fields((Linear, "gate up down"), (c_int64, "up_panel"))
+def as_list(kind: Any, items: Items[Any] | int) -> tuple[List, Any]:
+    """Of these items, or of that many empty ones. Whoever holds the list must keep the array too."""
+    array = (kind * items)() if isinstance(items, int) else (kind * len(items))(*items)
+    return List(ctypes.addressof(array), len(array)), array
 
 
-class Layer(Structure):
+class Operand(Structure):
+    _fields_ = fields((c_int64, "space index offset group_step step"), (c_float, "number"))
+
+
+class Op(Structure):
     _fields_ = fields(
-        (Norm, "attention_norm query_norm key_norm attention_out_norm mlp_norm mlp_out_norm"),
-        (Linear * 3, "projections"),
-        (Linear, "out"),
-        (POINTER(Mlp), "mlps"),
-        (Vector, "router"),
-        (c_int64, "experts chosen_experts renormalize heads key_heads head_size window rotary activation"),
-        (c_float, "attention_scale softcap residual_scale"),
+        (c_int64, "kind function groups size count"),
+        (c_float, "epsilon offset"),
+        (Operand, "out"),
+        (Operand * 3, "inputs"),
+        (c_void_p, "table"),
     )
 
 
-class Decoder(Structure):
+class Part(Structure):
+    _fields_ = fields((c_int64, "weight first_panel outputs activation"), (Operand, "out add"))
+
+
+class Phase(Structure):
     _fields_ = fields(
-        (POINTER(Layer), "layers"),
-        (c_int64, "width rounded"),
-        (Norm, "final_norm"),
-        (Linear, "head"),
-        (c_int64, "head_rounding"),
+        (c_int64, "kind"),
+        (List, "ops"),
+        (c_int64, "escapes"),
+        (List, "parts"),
+        (c_int64, "gated"),
+        (Operand * 5, "inputs"),
+        (Operand, "out"),
+        (c_int64, "heads key_heads size value_size state"),
+        (c_int64 * 2, "pairs"),
+        (c_int64, "causal averages"),
+        (c_float, "scale softcap"),
     )
 
 
-class Step(Structure):
+class Program(Structure):
+    _fields_ = fields((List, "phases"), (c_int64 * ARENAS, "widths"))
+
+
+class Parameter(Structure):
+    _fields_ = fields((Vector, "values"), (c_int64, "count"))
+
+
+class External(Structure):
+    _fields_ = fields((c_void_p, "data"), (c_int64, "batches tokens width batch_step token_step"))
+
+
+class Pair(Structure):
     _fields_ = fields(
-        (c_int64, "batch tokens past mask_width kept first_layer end_layer"),
-        (c_void_p, "hidden mask rotaries caches normed logits"),
+        (c_void_p, "data"), (c_int64, "is_float batches heads tokens keys batch_step head_step token_step first_key")
     )
 
 
-class EncoderLayer(Structure):
+class Store(Structure):
     _fields_ = fields(
-        (Norm, "attention_norm mlp_norm"),
-        (Projection * 3, "projections"),
-        (Projection, "out up down"),
-        (c_int64, "rounds_alike norms_first heads head_size activation"),
-        (c_float, "attention_scale"),
+        (c_void_p, "keys values"), (c_int64, "slots heads capacity key_size value_size start window length")
     )
 
 
-class Encoding(Structure):
+class Bound(Structure):
     _fields_ = fields(
-        (POINTER(EncoderLayer), "layers"),
-        (c_int64, "layer_count batch tokens width first_only"),
-        (c_void_p, "input mask output"),
+        (c_void_p, "program"), (List, "projections parameters externals pairs stores"), (External, "output")
     )
+
+
+class Sequence(Structure):
+    _fields_ = fields((c_int64, "batch first count slot past first_wanted wanted"))
+
+
+class Call(Structure):
+    _fields_ = fields((List, "blocks sequences"), (External, "input"), (c_int64, "causal"))

@@ -1,0 +1,118 @@
+// What the ops of a program need of an instruction set, beyond products with packed weights.
+//
+// The cache holds float16. One head's values are [token, dimension]. Its keys lie in pages of 32 tokens, each
+// [dimension, token], so that scores come out with one token a lane and no sum crosses lanes.
+#pragma once
+
+#include "../kernels.h"
+
+namespace inc {
+
+constexpr int kPage = 32;
+constexpr int kMaxHeadSize = 1024;
+constexpr int kMaxQueries = 48;
+constexpr int kMaxTaps = 8;
+constexpr int kDenseTile = 4, kDenseRows = 3;
+constexpr int kWidest = 16;  // Lanes of any instruction set.
+
+inline int64_t whole_vectors(int64_t count) { return ceil_div(count, kWidest) * kWidest; }
+
+// Elementwise functions of a, b and c. They continue `Activation`. Mirrored by runtime/structs.py.
+// clang-format off
+enum Function : int64_t {
+  kCopy = kQuickGelu + 1, kAdd, kSubtract, kMultiply, kDivide, kMultiplyAdd, kMaximum, kMinimum, kLess, kLessOrEqual,
+  kEqual, kWhere, kExp, kExpm1, kLog, kLog1p, kTanh, kSigmoid, kSoftplus, kSqrt, kAbs, kFloor, kPower, kErf, kSin, kCos,
+  kToBFloat16, kToFloat16, kFunctions
+};
+// clang-format on
+
+// Value i of group g is data[g * group_step + i * step].
+struct Strided {
+  float* data;
+  int64_t group_step, step;
+};
+
+// The weight and the bias may each be absent.
+struct Norm {
+  Vector weight, bias;
+  int64_t centered;  // A layer norm, rather than a root-mean-square norm.
+  float epsilon;
+  float offset;  // Added to the weight.
+};
+
+// Both sizes are multiples of kWidest.
+struct HeadCache {
+  uint16_t *keys, *values;
+  int64_t key_size, value_size;
+};
+
+// The running state of a softmax: the largest score so far, and the sum of exp(score - peak).
+struct Softmax {
+  float peak, total;
+};
+
+// The tokens that a query sees. Token t has entry t + shift in the mask and the biases, each of which may be null.
+struct Sight {
+  int64_t first, end;
+  const uint8_t* mask;
+  const float* biases[2];
+  int64_t shift;
+  bool even;  // All tokens get the same weight.
+};
+
+struct Queries {
+  int64_t count;
+  const float* vectors;  // [count, key_size], already scaled
+  const Sight* sights;
+  float softcap;  // Zero for none.
+};
+
+// One head of one sequence without a cache. Its tokens lie `stride` apart, and kWidest floats past each may be read.
+struct Head {
+  const float *queries, *keys, *values;
+  int64_t stride, query_count, key_count, size;
+  float scale;
+  const Sight* sights;  // Of each query. Null if all see all.
+};
+
+// The floats that `attend_all` needs for its own use.
+inline int64_t attention_room(int64_t tokens, int64_t size) {
+  return (tokens + 2 * kPage) * (2 * whole_vectors(size) + kTileRows);
+}
+
+// Consecutive tokens of one sequence, `stride` floats apart in the inputs and in `out`.
+struct Tokens {
+  int64_t count, stride;
+  float* out;
+};
+
+struct OpKernels {
+  // `to` may be an input, with the same steps.
+  void (*map)(Function function, Strided to, const Strided* inputs, int64_t groups, int64_t size);
+  void (*normalize)(const Norm& norm, const float* from, int64_t count, float* to);
+  // Of the values, or the greatest of them.
+  float (*reduce)(bool greatest, const float* values, int64_t count);
+  // Turns the pairs (i, i + size / 2) of `groups` heads.
+  void (*rotate)(Strided to, Strided from, const float* cosines, const float* sines, int64_t groups, int64_t size);
+  // gate = activation(gate) * up, or without `up` where it is null. `count` is a multiple of kWidest.
+  void (*activate)(Activation activation, float* gate, const float* up, int64_t count);
+  // to[row][column + lane] = sums[row, lane], plus the same place of `add` if it is given.
+  void (*spread)(const float* sums, int64_t rows, int64_t lanes, float* const* to, float* const* add, int64_t column);
+  // sums [rows, kDenseTile] = up to kDenseRows rows times up to kDenseTile rows of a float matrix.
+  void (*dense)(const Vector& matrix, int64_t outputs, int64_t inputs, float* const* x, int64_t rows, float* sums);
+  void (*remember)(const HeadCache& cache, int64_t token, const float* key, const float* value);
+  // Overwrites sums [count, value_size] and softmaxes [count]. The attention is the first over the second's total.
+  void (*attend)(const HeadCache& cache, const Queries& queries, float* sums, Softmax* softmaxes);
+  void (*attend_all)(const Head& head, float* out, int64_t out_stride, float* room);
+  // A causal convolution of each channel alone. `weight` and `state`, its last inputs, are [channels, taps].
+  void (*convolve)(const Tokens& tokens, const float* x, const Vector& weight, const Vector& bias, float* state,
+                   int64_t channels, int64_t taps);
+  // The gated delta rule on `columns` values of one head, a multiple of kWidest. `state` is [size, state_stride].
+  void (*delta_rule)(const Tokens& tokens, const float* query, const float* key, const float* value, const float* decay,
+                     const float* beta, float* state, int64_t size, int64_t state_stride, int64_t columns);
+  // Mamba-2's scan on `channels` of one head. `state` is [channels, size], and `size` a multiple of kWidest.
+  void (*scan)(const Tokens& tokens, const float* query, const float* key, const float* value, const float* decay,
+               float* state, int64_t size, int64_t channels);
+};
+
+}  // namespace inc

@@ -1,1 +1,0 @@
-"""The native path of encoders such as BERT and ViT."""

@@ -1,0 +1,119 @@
+"""Sparing the blocks the rows that the rest of a model never reads.
+
+A language model that keeps only its last logits needs only those rows from its last block: its traced ends prove that.
+A classifier may need only its first token, and no padding: that is tried once, with NaN in all other rows. Those rows
+stay NaN in later calls, and a NaN in the result has the call run again in full.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .chain import Wanted
+from .ends import CACHES, Ends, find_ends
+from .guard import GLOBAL_HOOKS, Guard, hook_tables, hooks_in
+from .scope import Scope
+from .stack import Stack
+from .tracing.leaves import patching
+
+FEWEST_TOKENS = 16  # In a prompt whose last block is worth cutting short.
+PLAIN_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict", *CACHES}
+TRIALS = (Wanted(first=True, unpadded=True), Wanted(unpadded=True))
+
+
+class Shortcuts:
+    def __init__(self, model: Any, stacks: list[Stack]) -> None:
+        self.model, self.stacks = model, stacks
+        self.guard: Guard | None = None
+        self.is_generative = hasattr(model, "can_generate") and model.can_generate()
+        self.has_head = hasattr(model, "base_model_prefix")
+
+    def is_clear(self) -> bool:
+        """Whether nobody watches or trains the model. Forgets all that is known of it if it has changed."""
+        if self.model.training:
+            return False
+        with patching:
+            if not (self.guard and self.guard.is_current()):
+                blocks = {block for stack in self.stacks for block in stack.blocks}
+                inside = {module for block in blocks for module in block.modules()}
+                outside = [module for module in self.model.modules() if module not in inside]
+                # Rotary embeddings are in no program, and some change as they run.
+                self.rotaries = [module for module in outside if "rope_type" in vars(module)]
+                self.guard = Guard(module for module in outside if module not in self.rotaries)
+                self.hooks = [*GLOBAL_HOOKS, *hook_tables([*outside[1:], *blocks])]
+                self.ends: dict[Hashable, Ends | str] = {}
+                self.trials: dict[Hashable, tuple[int, bool]] = {}  # Which is in use, and whether it has passed.
+        return not any(self.hooks) or "hooks" not in hooks_in(self.hooks)
+
+    def ends_for(self, inputs: dict[str, Any]) -> Ends | str:
+        if not self.is_clear():
+            return "it has hooks"
+        key = frozenset(name for name, value in inputs.items() if value is not None) - PLAIN_INPUTS - {"logits_to_keep"}
+        if key not in self.ends:
+            self.ends[key] = find_ends(self.model, inputs)
+        return self.ends[key]
+
+    def take(self, given: dict[str, Any], run: Callable[[Scope], Any]) -> Any:
+        if not self.has_head or not self.is_clear():
+            return run(Scope())
+        asked = (each.get("output_hidden_states") for each in (given, vars(self.model.config)))
+        if any(each is not None and each is not False for each in asked):  # 0 may be the index of a hidden state.
+            return run(Scope())
+        if self.is_generative:
+            return run(Scope(self._last_rows(given)))
+        if len(self.stacks) > 1 or any(given.get(name) is not None for name in CACHES):
+            return run(Scope())
+        return self._try(frozenset(name for name, value in given.items() if value is not None), run)
+
+    def _last_rows(self, given: dict[str, Any]) -> Wanted | None:
+        count, ids = given.get("logits_to_keep"), given.get("input_ids")
+        if type(count) is not int or count < 1 or type(ids) is not torch.Tensor or ids.dim() != 2:
+            return None
+        is_plain = all(
+            value is None or name in PLAIN_INPUTS or name == "logits_to_keep" for name, value in given.items()
+        )
+        # The ends can only be traced once the blocks have run.
+        if not is_plain or ids.shape[1] < FEWEST_TOKENS or not any(stack.plans for stack in self.stacks):
+            return None
+        ends = self.ends_for({"input_ids": ids})
+        return Wanted(last=count) if isinstance(ends, Ends) and ends.gives_logits_only else None
+
+    def _try(self, key: Hashable, run: Callable[[Scope], Any]) -> Any:
+        trial, passed = self.trials.get(key, (0, False))
+        whole = None
+        for index in range(trial, len(TRIALS)):
+            result = run(scope := Scope(TRIALS[index]))
+            if not scope.skipped:
+                return result
+            tensors = _tensors(result)
+            if passed and not any(map(_has_nan, tensors)):
+                return result
+            whole = run(Scope()) if whole is None else whole
+            if any(map(_has_nan, _tensors(whole))):  # Then this call shows nothing.
+                return whole
+            if not passed and all(map(_is_close, tensors, _tensors(whole))):
+                self.trials[key] = index, True
+                return whole
+            self.trials[key], passed = (index + 1, False), False
+        return run(Scope()) if whole is None else whole
+
+
+def _tensors(result: Any) -> list[Any]:
+    return (
+        list(result.values())
+        if isinstance(result, dict) and all(type(each) is torch.Tensor for each in result.values())
+        else tree_leaves(result)
+    )
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and bool(value.isnan().any())
+
+
+def _is_close(ours: Any, right: Any) -> bool:
+    """Anything but tensors, such as a cache, could hold the skipped rows."""
+    if not isinstance(right, torch.Tensor):
+        return right is None
+    return ours.shape == right.shape and bool((ours.double() - right.double()).norm() <= 0.02 * right.double().norm())

@@ -1,0 +1,124 @@
+"""A model's list of blocks, with the plans that are made for them as they are called."""
+
+import contextvars
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .arguments import Examples
+from .graph import Unsupported, require
+from .guard import GLOBAL_HOOKS, Guard, hook_tables, hooks_in
+from .plan import LENGTHS, Kind, Plan, Reading, record
+from .tracing.leaves import leaves_of, patching
+from .verify import verify
+
+ON_GPU = "it is on a GPU"
+MOST_PLANS = 16  # For one block.
+
+
+class Stack:
+    def __init__(self, blocks: nn.ModuleList) -> None:
+        self.blocks = blocks
+        self.guard: Guard | None = None
+        self.plans: dict[nn.Module, dict[Hashable, Plan | str]] = {}
+        self.kinds: dict[Hashable, Kind | str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stack, (self.blocks,)  # A copy makes its own plans.
+
+    def refresh(self) -> None:
+        """Forgets all plans if a block has changed."""
+        with patching:
+            if self.guard and self.guard.is_current():
+                return
+            self.plans, self.kinds = {}, {}
+            self.guard = Guard(self.blocks.modules())
+            self.last = self.blocks[-1]
+            self.parameters = list(self.blocks.parameters())
+            self.is_on_cpu = all(parameter.is_cpu for parameter in self.parameters)
+            self.inner_hooks = {block: hook_tables(list(block.modules())[1:]) for block in self.blocks}
+            self.hooks = [*GLOBAL_HOOKS, *(table for tables in self.inner_hooks.values() for table in tables)]
+
+    def obstacle(self) -> str | None:
+        """Why no block can be native in this call."""
+        if self.blocks.training and any(block.training for block in self.blocks):
+            return "it is in training mode"
+        self.refresh()
+        if not self.is_on_cpu:
+            return ON_GPU
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters):
+            return "gradients are on: call it under torch.no_grad()"
+        return "it has hooks" if any(GLOBAL_HOOKS) else None
+
+    def is_native(self) -> bool:
+        """Whether every way in which its blocks were called has a plan."""
+        plans = [plan for each in self.plans.values() for plan in each.values()]
+        return bool(plans) and not any(isinstance(plan, str) for plan in plans)
+
+    def hooked(self, collected: set[str]) -> set[nn.Module]:
+        """The blocks with a hook inside that would miss its call. `collected` are the extra outputs asked for."""
+        if not any(self.hooks):
+            return set()
+        return {block for block, tables in self.inner_hooks.items() if hooks_in(tables) & {"hooks", *collected}}
+
+    def plan(
+        self, block: nn.Module, key: Hashable, states: torch.Tensor, args: Any, kwargs: dict[str, Any]
+    ) -> Plan | str:
+        """Or why there is none."""
+        with patching:
+            plans = self.plans.setdefault(block, {})
+            if len(plans) >= MOST_PLANS:
+                return "its blocks are given other settings at each call"
+            if key not in plans:
+                # A new context keeps the trials out of the outputs that Transformers collects.
+                plans[key] = contextvars.Context().run(self._try, block, states, args, kwargs)
+            return plans[key]
+
+    def _try(self, block: nn.Module, states: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Plan | str:
+        tables = [table for module in block.modules() for table in (vars(module), module._buffers)]
+        before = [table.copy() for table in tables]
+        try:
+            with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                plan = self._make(block, states, args, kwargs)
+            for table, old in zip(tables, before, strict=True):
+                is_same = len(table) == len(old) and all(table[name] is value for name, value in old.items())
+                require(is_same, "its blocks keep a state in their own attributes")
+            return plan
+        except Unsupported as reason:
+            return str(reason)
+        except Exception as error:  # Unknown code can fail on made-up inputs in any way, and still work on real ones.
+            return f"a block fails on a made-up input of a few tokens ({str(error).partition(chr(10))[0]})"
+        finally:
+            for table, old in zip(tables, before, strict=True):
+                table.update(old)
+                for name in table.keys() - old.keys():
+                    del table[name]
+
+    def _make(self, block: nn.Module, states: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Plan | str:
+        forward = type(block).forward.__get__(block)
+        names = [*list(inspect.signature(forward).parameters)[1:], *[""] * len(args)]
+        named = [*zip(names, args, strict=False), *kwargs.items()]
+        for name, value in named:
+            asks = name.startswith(("output_", "return_")) and name not in ("output_hidden_states", "return_dict")
+            require(not (asks and value is True), f"{name} is set")
+        examples = Examples(states, named, len(args))
+        with leaves_of(block):
+            tape = record(block, forward, examples, LENGTHS[0])
+            signature = tape.signature(), examples.cache, examples.shared
+            if signature in self.kinds:
+                return kind if isinstance(kind := self.kinds[signature], str) else Plan(kind, tape.held)
+            longer = record(block, forward, examples, LENGTHS[1])
+        try:
+            reading, other = Reading(tape, LENGTHS[0]), Reading(longer, LENGTHS[1])
+            require(reading.outline() == other.outline(), "what its blocks do depends on the number of tokens")
+            plan = Plan(Kind(reading, examples), tape.held)
+            verify(plan, forward, examples)
+        except Unsupported as reason:
+            self.kinds[signature] = str(reason)
+            raise
+        self.kinds[signature] = plan.kind
+        return plan

@@ -1,0 +1,23 @@
+"""The architectures that are wholly native stay so. The list may only grow."""
+
+import pytest
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.runtime import census
+
+PROMISED = {
+    *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "gemma4_text", "gpt_oss"),
+    *("granitemoehybrid", "nemotron_h", "deepseek_v3", "glm4_moe", "qwen2_moe", "olmo2", "phi"),
+}
+
+
+def test_the_list_holds_the_families_that_the_manual_names():
+    assert PROMISED.issubset(census.NATIVE)
+
+
+@pytest.mark.parametrize("model_type", census.NATIVE)
+def test_a_listed_architecture_is_native_and_gives_its_own_logits(model_type):
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        pytest.skip("this version of Transformers does not have it")
+    error, reasons = census.try_model(census.build(model_type))
+    assert not reasons and error < 5e-3
