@@ -17,17 +17,15 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", required=True, help="a float model in safetensors: a name on the Hub, or a folder")
     add("--text", type=existing_file, help="text to measure KL on (default: no KL)")
-    add("--calibration", type=existing_file, help="text to calibrate ours on")
-    add("--method", choices=("rtn", "gptq"), help="how ours is quantized (default: gptq with --calibration, else rtn)")
+    add("--calibration", type=existing_file, help="text to calibrate ours on (default: the model writes its own)")
+    add("--method", choices=("rtn", "gptq"), default="gptq", help="how ours is quantized (default: %(default)s)")
     add("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES), help="default: all")
     add("--prompt-tokens", type=at_least(1), default=256, help="default: %(default)s")
     add("--new-tokens", type=at_least(2), default=48, help="default: %(default)s")
     add("--rounds", type=at_least(1), default=3, help="timed rounds after the warm-up (default: %(default)s)")
     add("--json", type=Path, help="also write the figures, with every round's, to this file")
     add_common(parser)
-    options = parser.parse_args(arguments)
-    options.method = options.method or ("gptq" if options.calibration else "rtn")
-    return options
+    return parser.parse_args(arguments)
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:

@@ -43,9 +43,10 @@ def openvino(job: Job, python: Path) -> Path:
 
 
 def ours(job: Job, python: Path) -> Path:
-    name = f"ours-{job.method}"
+    """By default, the very command that the README gives."""
+    name = f"ours-4-bits-{job.method}"
     quantize: list[str | Path] = [Path(sysconfig.get_path("scripts"), "optimum-cli"), "inc", "quantize"]
-    quantize += ["-m", job.source, "--bits", "4", "--group-size", "64", "--method", job.method]
+    quantize += ["-m", job.source, "--bits", "4", "--method", job.method]
     if job.calibration and job.method != "rtn":
         name += f"-{digest(job.calibration.read_bytes())}"
         quantize += ["--dataset", job.calibration, "--num-samples", "32", "--seq-len", "512"]

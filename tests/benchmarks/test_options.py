@@ -3,10 +3,10 @@ import pytest
 from benchmarks.options import parse
 
 
-def test_a_calibration_text_makes_gptq_the_default():
-    assert parse(["--model", "m"]).method == "rtn"
-    assert parse(["--model", "m", "--calibration", __file__]).method == "gptq"
-    assert parse(["--model", "m", "--calibration", __file__, "--method", "rtn"]).method == "rtn"
+def test_ours_is_quantized_as_in_the_readme_unless_flags_say_otherwise():
+    options = parse(["--model", "m"])
+    assert (options.method, options.calibration) == ("gptq", None)
+    assert parse(["--model", "m", "--method", "rtn"]).method == "rtn"
 
 
 @pytest.mark.parametrize("flags", [["--new-tokens", "1"], ["--rounds", "0"], ["--text", "missing.txt"]])
