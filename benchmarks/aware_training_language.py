@@ -14,7 +14,7 @@ from optimum.intel.neural_compressor import (
     INCWeightQuantizationConfig,
     KnowledgeDistillationLossConfig,
 )
-from optimum.intel.neural_compressor.text.windows import token_windows
+from optimum.intel.neural_compressor.data.windows import token_windows
 
 CALIBRATION_WINDOWS = 32
 

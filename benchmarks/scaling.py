@@ -13,10 +13,10 @@ import torch
 from transformers import AutoTokenizer
 
 from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor.data.windows import token_windows
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
 from optimum.intel.neural_compressor.evaluation.speed import Stopwatch
 from optimum.intel.neural_compressor.runtime.scope import SWITCH
-from optimum.intel.neural_compressor.text.windows import token_windows
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 48
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.conversion.cache import digest
 from benchmarks.divergence import WINDOW_TOKENS
-from optimum.intel.neural_compressor.text.windows import token_windows
+from optimum.intel.neural_compressor.data.windows import token_windows
 
 RECORD_NAME = "record.json"
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
+from optimum.intel.neural_compressor.data.tokenizer import require_tokenizer
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
-from optimum.intel.neural_compressor.text.tokenizer import require_tokenizer
 from tests.tiny import logits_of
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -36,6 +36,7 @@ from .conversion.int8.convert import quantize_int8
 from .conversion.int8.group import STATIC_WORDS
 from .conversion.state import undone_on_error
 from .conversion.stored import ON_DISK, read_on_demand
+from .data.tokenizer import require_tokenizer, tokenizer_beside
 from .kernels.backends import staging
 from .kernels.devices import CPU
 from .model_files import Source
@@ -44,7 +45,6 @@ from .nn.layers import memory_footprint
 from .nn.placement import Placement, place
 from .runtime.attach import attach
 from .saving import METHOD, push_to_hub, save_low_bit
-from .text.tokenizer import require_tokenizer, tokenizer_beside
 
 
 class SavedConfig(QuantizationConfigMixin):

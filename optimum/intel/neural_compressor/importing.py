@@ -23,10 +23,10 @@ from .configuration.values import FLOAT_NAMES, read_dtype_name
 from .conversion.embeddings import round_embeddings
 from .conversion.sites import Site, find_sites
 from .conversion.state import cast
+from .data.tokenizer import find_tokenizer
 from .nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
 from .nn.tensor import MatrixTensor
 from .notices import say_once
-from .text.tokenizer import find_tokenizer
 
 
 @contextmanager

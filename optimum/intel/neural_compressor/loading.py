@@ -31,6 +31,7 @@ from .conversion.errors import check_float_config
 from .conversion.journal import scratch_folder
 from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from .conversion.team import current_team
+from .data.tokenizer import find_tokenizer
 from .importing import find_foreign_weights, import_model
 from .kernels.backends import staging
 from .kernels.devices import CPU
@@ -40,7 +41,6 @@ from .notices import say_once
 from .old_loading import load_old
 from .staging import recover
 from .tasks import architecture_for, blaming_config, build_empty, check_head, pooler_options
-from .text.tokenizer import find_tokenizer
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 # What to do with a folder that has one of these files in the place of config.json.

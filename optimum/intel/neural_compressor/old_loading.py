@@ -20,11 +20,11 @@ from .checkpoint.weight_files import renamer, spellings
 from .configuration.post_training import PostTrainingQuantConfig
 from .conversion.int8.group import WORDS
 from .conversion.sites import NARROWEST_TABLE, Site, find_sites
+from .data.tokenizer import find_tokenizer
 from .kernels.backends import pack
 from .nn.layers import find_holder, install, parameters_with_names
 from .nn.tensor import MatrixTensor
 from .notices import say_once
-from .text.tokenizer import find_tokenizer
 from .weight import Rounding, is_finite
 
 METHOD = "Neural Compressor"

@@ -26,12 +26,12 @@ from .conversion.int8.convert import quantize_int8
 from .conversion.journal import resumable
 from .conversion.stored import compute_in_float32
 from .conversion.team import current_team
+from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
 from .evaluation.first_look import is_language_model, note_error
 from .kernels.devices import CPU, find_device
 from .notices import say_once
 from .saving import save_low_bit
 from .task_names import check_task
-from .text.sampling import as_dataset, hub_dataset, is_local, local_rows
 
 DEFAULT_SEED = 42
 DEFAULT_BATCH_SIZE = 8

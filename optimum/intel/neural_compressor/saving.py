@@ -14,11 +14,11 @@ from .checkpoint.origin import find_origin
 from .checkpoint.provenance import name_unused_weights
 from .checkpoint.users_files import TOKENIZER_CONFIG
 from .checkpoint.writer import write_weights_and_config
+from .data.tokenizer import save_tokenizer, tokenizer_beside
 from .model_files import Source
 from .nn.layers import has_adapters, memory_footprint
 from .notices import say_once
 from .task_names import loader_of
-from .text.tokenizer import save_tokenizer, tokenizer_beside
 
 METHOD = "inc"
 # A shard is in memory whole while it is written.

@@ -16,7 +16,7 @@ from optimum.intel.neural_compressor import (
     convert_to_quantized_model,
 )
 from optimum.intel.neural_compressor.conversion.int8.batches import Batches
-from optimum.intel.neural_compressor.text.media import read_media, samples_at
+from optimum.intel.neural_compressor.data.media import read_media, samples_at
 from optimum.intel.neural_compressor.weight import Rounding
 from tests.conversion.int8.kinds import input_scales, matrix, noise, vit, whisper
 from tests.tiny import relative_error, tiny_tokenizer, token_ids

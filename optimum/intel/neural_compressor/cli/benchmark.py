@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from tqdm.auto import trange
 
+from ..data.tokenizer import within_context
 from ..evaluation.memory import watch_memory
 from ..evaluation.speed import Speed, measure_speed
 from ..kernels.devices import CPU, describe, find_device
-from ..text.tokenizer import within_context
 from .env import kernel_in_use
 from .models import language_model_class, load_language_model, reference_of, source_of
 

@@ -5,13 +5,13 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
+from ..data.tokenizer import check_vocabulary, find_tokenizer, within_context
+from ..data.windows import token_windows
+from ..data.written import SCORING_SEED, write_windows
 from ..evaluation.divergence import measure_divergence
 from ..evaluation.layer_costs import estimate_layer_costs
 from ..evaluation.plots import Evaluation, check_plotting, write_plots
 from ..nn.layers import memory_footprint
-from ..text.tokenizer import check_vocabulary, find_tokenizer, within_context
-from ..text.windows import token_windows
-from ..text.written import SCORING_SEED, write_windows
 from .models import check_reference, language_model_class, load_language_model, source_of, weight_bytes
 
 LAYERS_SHOWN = 10

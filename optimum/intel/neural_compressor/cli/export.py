@@ -11,10 +11,10 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from ..data.tokenizer import require_tokenizer
 from ..loading import load_model
 from ..model_files import Source
 from ..nn.tensor import MatrixTensor
-from ..text.tokenizer import require_tokenizer
 from .models import config_of, language_model_class, source_of, weight_bytes
 
 

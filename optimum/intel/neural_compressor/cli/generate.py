@@ -5,9 +5,9 @@ from argparse import Namespace
 
 from transformers import TextStreamer
 
+from ..data.tokenizer import require_tokenizer, within_context
 from ..evaluation.speed import Stopwatch
 from ..kernels.devices import find_device
-from ..text.tokenizer import require_tokenizer, within_context
 from .models import language_model_class, load_language_model, source_of
 
 

@@ -15,13 +15,13 @@ from ..conversion.errors import check_float_config
 from ..conversion.journal import resumable, scratch_folder
 from ..conversion.stored import compute_in_float32
 from ..conversion.team import current_team
+from ..data.tokenizer import find_tokenizer
+from ..data.windows import token_windows
 from ..evaluation.first_look import is_language_model, note_error
 from ..kernels.devices import find_device
 from ..loading import count_parameters, load_model, load_on_disk, saved_class
 from ..model_files import Source
 from ..task_names import classes_for, loader_of
-from ..text.tokenizer import find_tokenizer
-from ..text.windows import token_windows
 from .models import config_of, source_of, weight_bytes
 
 

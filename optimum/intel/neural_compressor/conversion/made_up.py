@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..text.tokenizer import context_length
+from ..data.tokenizer import context_length
 
 PROBE_TOKENS = 32
 COMMON_TOKENS = 5000

@@ -7,10 +7,10 @@ import torch
 
 from ..algorithms.rtn import round_to_nearest
 from ..configuration.recipe import Calibration, Recipe
+from ..data.tokenizer import check_vocabulary, context_length
+from ..data.windows import token_windows
+from ..data.written import BATCH_TOKENS, write_windows
 from ..runtime.attach import attached
-from ..text.tokenizer import check_vocabulary, context_length
-from ..text.windows import token_windows
-from ..text.written import BATCH_TOKENS, write_windows
 from ..weight import Rounding, Scheme
 from .errors import naming
 from .probe import reads_text

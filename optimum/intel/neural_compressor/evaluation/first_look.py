@@ -6,8 +6,8 @@ from typing import Any
 from transformers import GenerationMixin
 
 from ..checkpoint.card import ERROR_FIGURES, add_to_card
-from ..text.tokenizer import within_context
-from ..text.written import SCORING_SEED, write_windows
+from ..data.tokenizer import within_context
+from ..data.written import SCORING_SEED, write_windows
 from .divergence import Divergence, measure_divergence
 
 # Enough for a first impression. `optimum-cli inc evaluate` takes more.

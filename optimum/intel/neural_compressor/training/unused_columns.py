@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ..text.columns import UnusedColumns
+from ..data.columns import UnusedColumns
 
 
 class NamesUnusedColumns:

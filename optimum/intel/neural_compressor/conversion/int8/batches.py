@@ -11,9 +11,9 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
+from ...data.columns import UnusedColumns
+from ...data.tokenizer import context_length
 from ...notices import say_once
-from ...text.columns import UnusedColumns
-from ...text.tokenizer import context_length
 from .raw import Preparer, named_rows
 
 # Of a source that has no length, unless calibration_sampling_size says otherwise.

@@ -7,12 +7,12 @@ from typing import Any
 
 import transformers
 
+from ...data.columns import UnusedColumns, choose_column, listed
+from ...data.media import samples_at
+from ...data.sampling import hub_dataset, is_local, local_rows
+from ...data.tokenizer import context_length, tokenizer_beside, well_formed
 from ...model_files import Source
 from ...notices import say_once
-from ...text.columns import UnusedColumns, choose_column, listed
-from ...text.media import samples_at
-from ...text.sampling import hub_dataset, is_local, local_rows
-from ...text.tokenizer import context_length, tokenizer_beside, well_formed
 
 LONGEST_TEXT = 512
 IMAGE_COLUMNS, SOUND_COLUMNS = ("image", "img"), ("audio",)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...text.tokenizer import tokenizer_beside
+from ...data.tokenizer import tokenizer_beside
 from ..technique import Inputs, Run
 
 LABELS = ("labels", "start_positions", "end_positions")

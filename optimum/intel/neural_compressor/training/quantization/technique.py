@@ -15,9 +15,9 @@ from ...conversion.int8.choice import is_causal
 from ...conversion.sites import find_sites
 from ...conversion.state import cast
 from ...conversion.team import current_team
+from ...data.tokenizer import require_tokenizer, tokenizer_beside
 from ...kernels.library import SPAN
 from ...nn.layers import run_experts_one_by_one
-from ...text.tokenizer import require_tokenizer, tokenizer_beside
 from ...weight import Rounding
 from ..technique import Export, Run, Technique
 from .inputs import InputRounder, Observation, update_ranges

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...text.columns import TEXT_NAMES, find_column, is_filled, is_prose, listed, named, plain_name, words
+from ...data.columns import TEXT_NAMES, find_column, is_filled, is_prose, listed, named, plain_name, words
 
 LABEL_NAMES = ("label", "labels")
 # Beside a third column, any of these may as well describe the text or its source.

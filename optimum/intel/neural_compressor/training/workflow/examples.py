@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...configuration.workflow import Workflow
-from ...text.columns import is_filled
-from ...text.sampling import file_rows
-from ...text.sources import first_line
+from ...data.columns import is_filled
+from ...data.sampling import file_rows
+from ...data.sources import first_line
 from .columns import Columns, choose_columns
 
 FILE_KEYS = {"train": "train_file", "validation": "validation_file", "test": "test_file"}

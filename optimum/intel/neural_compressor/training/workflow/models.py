@@ -8,8 +8,8 @@ from transformers import AutoModelForSequenceClassification
 
 from ...configuration.workflow import Workflow
 from ...conversion.errors import check_float_config
+from ...data.tokenizer import find_tokenizer
 from ...loading import load_model, read_config
-from ...text.tokenizer import find_tokenizer
 from .labels import Labels
 
 

@@ -6,8 +6,8 @@ import torch
 from transformers import DataCollatorWithPadding
 
 from ...configuration.workflow import Workflow
+from ...data.tokenizer import well_formed
 from ...notices import say_once
-from ...text.tokenizer import well_formed
 from ..technique import Inputs
 from .examples import Examples, read_examples
 from .labels import find_labels

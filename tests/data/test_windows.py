@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from optimum.intel.neural_compressor.text.windows import token_windows
+from optimum.intel.neural_compressor.data.windows import token_windows
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from optimum.intel.neural_compressor.text.written import OPENINGS, write_windows
+from optimum.intel.neural_compressor.data.written import OPENINGS, write_windows
 from tests.tiny import tiny_model, tiny_tokenizer
 
 

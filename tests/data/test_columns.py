@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from optimum.intel.neural_compressor.text.windows import token_windows
+from optimum.intel.neural_compressor.data.windows import token_windows
 
 LONG = "the river rose again"
 

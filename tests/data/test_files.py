@@ -4,8 +4,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from optimum.intel.neural_compressor.text.files import read_file
-from optimum.intel.neural_compressor.text.windows import token_windows
+from optimum.intel.neural_compressor.data.files import read_file
+from optimum.intel.neural_compressor.data.windows import token_windows
 
 A, B = "The river rose, and fast", "The café moved up the hill"
 ROWS = [{"id": 1, "text": A}, {"id": 2, "text": B}]

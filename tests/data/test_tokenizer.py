@@ -1,6 +1,6 @@
 import pytest
 
-from optimum.intel.neural_compressor.text.tokenizer import context_length, find_tokenizer, require_tokenizer
+from optimum.intel.neural_compressor.data.tokenizer import context_length, find_tokenizer, require_tokenizer
 from tests.tiny import tiny_model
 
 

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from optimum.intel.neural_compressor.text.windows import token_windows
+from optimum.intel.neural_compressor.data.windows import token_windows
 
 
 def _train(adds_bos):

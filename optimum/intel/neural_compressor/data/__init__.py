@@ -1,0 +1,1 @@
+"""Datasets to calibrate and score on: text, images and sound."""

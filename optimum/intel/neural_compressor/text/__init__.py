@@ -1,1 +1,0 @@
-"""Text to calibrate and score on."""
