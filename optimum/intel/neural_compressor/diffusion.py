@@ -15,6 +15,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import nn
 from transformers import PreTrainedModel
 
+from .atomic import recover
 from .auto import finish_quantized
 from .checkpoint.card import CARD_FILE
 from .checkpoint.checksums import Verification, add_checksums
@@ -34,7 +35,6 @@ from .kernels.devices import CPU, find_device
 from .model_files import Source
 from .nn.layers import memory_footprint
 from .nn.tensor import MatrixTensor
-from .staging import recover
 
 try:
     diffusers: Any = importlib.import_module("diffusers")  # Its annotations are those of its placeholder classes.

@@ -15,6 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .adapters.fit import check_fits
 from .adapters.folders import add_saved_adapter, find_base
+from .atomic import recover
 from .auto import quantize_in_place
 from .checkpoint.checksums import Verification
 from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
@@ -39,7 +40,6 @@ from .model_files import Source, download_options, find_file
 from .nn.placement import Placement, place
 from .notices import say_once
 from .old_loading import load_old
-from .staging import recover
 from .tasks import architecture_for, blaming_config, build_empty, check_head, pooler_options
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from ..staging import replacing_file
+from ..atomic import replacing_file
 from .manifest import FACTS_FILE
 from .report import Report
 

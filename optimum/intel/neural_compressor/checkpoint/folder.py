@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..staging import files_in, put_in_place, staged_folder
+from ..atomic import files_in, put_in_place, staged_folder
 from ..version import __version__
 from .card import CARD_FILE, read_card, render_card
 from .checksums import checksum_of

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ..staging import check_room, files_in, recover
+from ..atomic import check_room, files_in, recover
 from .checksums import checksum_of
 from .manifest import FACTS_FILE, is_ours
 

@@ -13,12 +13,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
+from ..atomic import PREFIX, check_room, locked, replacing_file
 from ..checkpoint.manifest import FACTS_FILE
 from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.workflow import Workflow
 from ..loading import load_model
-from ..staging import PREFIX, check_room, locked, replacing_file
 from ..training.trainer import INCTrainer
 from ..training.workflow.comparison import compare
 from ..training.workflow.models import Models

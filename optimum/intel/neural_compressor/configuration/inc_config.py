@@ -11,8 +11,8 @@ from transformers.utils import cached_file
 
 from optimum.configuration_utils import BaseConfig
 
+from ..atomic import replacing_file
 from ..model_files import public_name
-from ..staging import replacing_file
 from ..version import __version__
 from .names import nearest
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..atomic import replacing_file
 from ..kernels.devices import find_device
-from ..staging import replacing_file
 from ..weight import WHOLE_ROW, Rounding, Scheme
 from .methods import METHOD_ARGUMENTS, method_defaults, read_options
 from .names import checks_keywords

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from xxhash import xxh3_64_hexdigest
 
+from ..atomic import PREFIX, check_room, replacing_file, scratch_in
 from ..configuration.recipe import Method
 from ..notices import logger
-from ..staging import PREFIX, check_room, replacing_file, scratch_in
 from .team import Team
 
 SETTINGS_FILE = "inc_unfinished.json"

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from tqdm.auto import tqdm
 
+from ..atomic import locked
 from ..kernels.devices import CPU
-from ..staging import locked
 from .heap import trim_heap
 
 SWITCH = "OPTIMUM_INC_DISTRIBUTED"

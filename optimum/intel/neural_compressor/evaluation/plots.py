@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..staging import check_room, replacing_file
+from ..atomic import check_room, replacing_file
 from .divergence import Divergence
 from .layer_costs import LayerCost
 

@@ -12,12 +12,12 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Seq2SeqTrainer
 
+from ..atomic import locked
 from ..checkpoint.card import has_users_text, read_card, read_facts, write_card
 from ..configuration.distillation import KnowledgeDistillationLossConfig
 from ..configuration.names import checks_keywords
 from ..conversion.int8.padding import IGNORED_LABEL
 from ..nn.tensor import MatrixTensor
-from ..staging import locked
 from .checkpoints import CheckpointingTrainer
 from .compression import ORDER, Compression
 from .distillation.logits import logits_of, soft_loss

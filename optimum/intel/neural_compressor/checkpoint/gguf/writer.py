@@ -11,7 +11,7 @@ import gguf
 import torch
 from tqdm.auto import tqdm
 
-from ...staging import check_room, replacing_file
+from ...atomic import check_room, replacing_file
 from ...weight import QuantizedWeight
 from .encoding import encode_floats, encode_quantized
 from .header import Header

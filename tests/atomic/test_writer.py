@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from optimum.intel.neural_compressor.staging import (
+from optimum.intel.neural_compressor.atomic import (
     PREFIX,
     files_in,
     locked,
@@ -111,7 +111,7 @@ def test_two_saves_at_once_take_turns(tmp_path):
 
 HOLDER = """
 import sys
-from optimum.intel.neural_compressor.staging import locked
+from optimum.intel.neural_compressor.atomic import locked
 with locked(sys.argv[1]):
     print(flush=True)
     sys.stdin.read()
