@@ -5,6 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from . import auto as _auto
 from .configuration.aware_training import QuantizationAwareTrainingConfig
+from .configuration.compat.neural_compressor_transformers import (
+    AutoRoundConfig,
+    AwqConfig,
+    GPTQConfig,
+    RtnConfig,
+    TeqConfig,
+)
 from .configuration.criteria import AccuracyCriterion, TuningCriterion
 from .configuration.distillation import (
     DistillationConfig,
@@ -12,7 +19,6 @@ from .configuration.distillation import (
     KnowledgeDistillationLossConfig,
 )
 from .configuration.inc_config import INCConfig
-from .configuration.legacy import AutoRoundConfig, AwqConfig, GPTQConfig, RtnConfig, TeqConfig
 from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from .configuration.pruning import WeightPruningConfig
 from .configuration.weight_only import INCWeightQuantizationConfig

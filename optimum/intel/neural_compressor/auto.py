@@ -24,8 +24,8 @@ from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from .checkpoint.reader import Reader
 from .checkpoint.report import Report
 from .checkpoint.writer import describe_model
+from .configuration.compat.neural_compressor_torch import is_neural_compressors
 from .configuration.inc_config import INCConfig
-from .configuration.neural_compressor import is_neural_compressors
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
 from .conversion.buffers import compute_buffers_anew

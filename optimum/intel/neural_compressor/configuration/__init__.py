@@ -1,1 +1,1 @@
-"""What the user asks for, and the old spellings of it."""
+"""What the user asks for."""

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..kernels.devices import find_device
+from .compat.neural_compressor_2 import weight_only_config
 from .criteria import AccuracyCriterion, TuningCriterion
 from .int8_recipe import Int8Recipe
 from .names import checks_keywords
 from .op_rules import NAMES, TYPES, check_int8, read_rules, write_rules
 from .post_training_recipes import read_alphas
-from .post_training_weights import weight_only_config
 from .values import read_choice, read_count
 from .weight_only import INCWeightQuantizationConfig
 

@@ -9,8 +9,8 @@ from _optimum_inc_hook import PACKAGE
 
 from ..checkpoint.manifest import IMPORTED_KEY
 from ..configuration.aware_training import QuantizationAwareTrainingConfig
+from ..configuration.compat.neural_compressor_torch import is_neural_compressors, translate
 from ..configuration.imported import ImportedConfig
-from ..configuration.neural_compressor import is_neural_compressors, translate
 from ..configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..kernels.devices import CPU

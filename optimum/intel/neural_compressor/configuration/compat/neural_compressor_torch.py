@@ -4,9 +4,9 @@ import inspect
 import re
 from typing import Any
 
-from .legacy import calibration_defaults
-from .recipe import FLOAT_BITS, REGEX_PREFIX, Method
-from .weight_only import INCWeightQuantizationConfig
+from ..recipe import FLOAT_BITS, REGEX_PREFIX, Method
+from ..weight_only import INCWeightQuantizationConfig
+from .neural_compressor_transformers import calibration_defaults
 
 OUR_NAMES = {
     "act_order": "desc_act",

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .names import checks_keywords
-from .recipe import FLOAT_BITS, Recipe
-from .values import read_flag
-from .weight_only import INCWeightQuantizationConfig
+from ..names import checks_keywords
+from ..recipe import FLOAT_BITS, Recipe
+from ..values import read_flag
+from ..weight_only import INCWeightQuantizationConfig
 
 # Programs repeat these in `modules_to_not_convert`, whatever their model calls its head.
 HEAD_NAMES = ("lm_head", "transformer.output_layer", "embed_out")
