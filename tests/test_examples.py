@@ -10,7 +10,7 @@ import datasets
 import pytest
 import torch
 
-from optimum.intel.neural_compressor.loading import load_model
+from optimum.intel.neural_compressor.loading.load import load_model
 from tests.tiny_tasks import WORDS, save_task_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -7,7 +7,7 @@ import transformers
 
 from .configuration.imported import IMPORT_OPTIONS
 from .configuration.names import refuse_unknown
-from .loading import HUB_OPTIONS, load_model
+from .loading.load import HUB_OPTIONS, load_model
 from .task_names import LOADERS
 
 # What a misspelt keyword of `from_pretrained` is compared with.

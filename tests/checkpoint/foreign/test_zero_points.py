@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from optimum.intel.neural_compressor.checkpoint.old_pickle import UnsupportedFile
+from optimum.intel.neural_compressor.checkpoint.pickles import UnsupportedFile
 from tests.checkpoint.foreign.test_layers import gptq_tensors, packed, read
 
 OLD_3_BITS = [

@@ -14,7 +14,7 @@ from ..kernels.gpu.choice import choose
 from ..kernels.gpu.matrix import GpuMatrix
 from ..kernels.matrix import BACKEND_VARIABLE, BackendError
 from ..kernels.native import native_obstacle
-from ..loading import load_model, saved_class
+from ..loading.load import load_model, saved_class
 from ..runtime import survey
 from ..version import __version__
 from ..weight import Scheme

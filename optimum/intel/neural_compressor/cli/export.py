@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..data.tokenizer import require_tokenizer
-from ..loading import load_model
+from ..loading.load import load_model
 from ..model_files import Source
 from ..nn.tensor import MatrixTensor
 from .models import config_of, language_model_class, source_of, weight_bytes

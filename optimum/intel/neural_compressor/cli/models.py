@@ -12,7 +12,7 @@ from ..checkpoint.weight_files import find_weight_file
 from ..conversion.errors import check_float_config
 from ..evaluation.first_look import is_language_model
 from ..kernels.devices import CPU
-from ..loading import load_model, read_config, saved_class
+from ..loading.load import load_model, read_config, saved_class
 from ..model_files import Source
 
 

@@ -18,7 +18,7 @@ from ..checkpoint.manifest import FACTS_FILE
 from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.workflow import Workflow
-from ..loading import load_model
+from ..loading.load import load_model
 from ..training.trainer import INCTrainer
 from ..training.workflow.comparison import compare
 from ..training.workflow.models import Models

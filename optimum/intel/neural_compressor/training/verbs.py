@@ -15,7 +15,7 @@ from ..configuration.pruning import WeightPruningConfig
 from ..configuration.values import read_count
 from ..conversion.configs import check_config
 from ..conversion.int8.batches import USUAL_SAMPLES, Batches
-from ..loading import load_model
+from ..loading.load import load_model
 from .latency import time_batches
 
 TIMED_BATCHES = 20

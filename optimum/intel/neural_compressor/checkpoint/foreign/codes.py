@@ -15,7 +15,7 @@ from ...weight import (
     unpack_bits,
     word_count,
 )
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 from .layer import Layout
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...weight import BITS, FLOAT_TYPES, WHOLE_ROW, QuantizedWeight, pack_bits, unpack_bits
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 from .codes import as_stream, assemble, words_for
 from .layer import Format, Layout, StoredLayer, choose_layout, read_version, require, section, sections
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from ...weight import QuantizedWeight
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 
 
 def join_experts(experts: list[list[QuantizedWeight]]) -> list[QuantizedWeight]:

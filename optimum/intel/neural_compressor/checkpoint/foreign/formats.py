@@ -8,7 +8,7 @@ from typing import Any
 
 from ...model_files import find_file
 from ..manifest import is_ours
-from ..old_pickle import mentions
+from ..pickles import mentions
 from ..weight_files import USUAL_NAMES, WeightFile, find_weight_file
 from .auto_round import auto_round_format
 from .awq import awq_format

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...weight import WHOLE_ROW, QuantizedWeight, check_tensor
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 
 
 @dataclass(frozen=True)

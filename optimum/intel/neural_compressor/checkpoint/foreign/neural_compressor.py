@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...weight import BITS, FLOAT_TYPES, InputScales, QuantizedWeight
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 from .gptq import PARTS, GptqTensors
 from .layer import Format, Layout, StoredLayer, require, section
 from .zero_points import wrapped

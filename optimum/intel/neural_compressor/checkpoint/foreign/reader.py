@@ -17,7 +17,7 @@ from ...nn.layers import find_holder, parameters_with_names
 from ...nn.tensor import MatrixTensor
 from ...weight import FLOAT_TYPES, QuantizedWeight, Rounding, is_finite
 from ..limits import check_size
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 from ..weight_files import is_optional
 from .experts import join_experts
 from .layer import Format, StoredLayer

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from ...model_files import download_options
-from ..old_pickle import read_state
+from ..pickles import read_state
 from ..weight_files import WeightFile
 
 Store = dict[str, Callable[[], torch.Tensor]]

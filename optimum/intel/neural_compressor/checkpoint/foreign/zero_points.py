@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...weight import pack_bits, unpack_bits
-from ..old_pickle import UnsupportedFile
+from ..pickles import UnsupportedFile
 from .layer import read_version, section
 
 Convention = Callable[[torch.Tensor, int, int], torch.Tensor]

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from transformers.utils import CONFIG_NAME
 
+from ..auto import finish_quantized
+from ..checkpoint.foreign.optimum_intel_1 import OldWeights, read_old_weights
+from ..checkpoint.pickles import UnsupportedFile, read_state
+from ..checkpoint.provenance import note_unused
+from ..checkpoint.report import LayerRecord, Report
+from ..checkpoint.weight_files import renamer, spellings
+from ..configuration.post_training import PostTrainingQuantConfig
+from ..conversion.int8.group import WORDS
+from ..conversion.sites import NARROWEST_TABLE, Site, find_sites
+from ..data.tokenizer import find_tokenizer
+from ..kernels.backends import pack
+from ..nn.layers import find_holder, install, parameters_with_names
+from ..nn.tensor import MatrixTensor
+from ..notices import say_once
+from ..weight import Rounding, is_finite
 from .assembly import Build, build_with_blanks, settle_ties
-from .auto import finish_quantized
-from .checkpoint.old_int8 import OldWeights, read_old_weights
-from .checkpoint.old_pickle import UnsupportedFile, read_state
-from .checkpoint.provenance import note_unused
-from .checkpoint.report import LayerRecord, Report
-from .checkpoint.weight_files import renamer, spellings
-from .configuration.post_training import PostTrainingQuantConfig
-from .conversion.int8.group import WORDS
-from .conversion.sites import NARROWEST_TABLE, Site, find_sites
-from .data.tokenizer import find_tokenizer
-from .kernels.backends import pack
-from .nn.layers import find_holder, install, parameters_with_names
-from .nn.tensor import MatrixTensor
-from .notices import say_once
-from .weight import Rounding, is_finite
 
 METHOD = "Neural Compressor"
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")

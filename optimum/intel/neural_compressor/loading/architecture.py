@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.models.auto.auto_factory import _get_model_class
 
-from .checkpoint.weight_files import WeightFile, renamer
+from ..checkpoint.weight_files import WeightFile, renamer
 
 # Their heads have one name, so the weights can't tell them apart.
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForMultipleChoice")

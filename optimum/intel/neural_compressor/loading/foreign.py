@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 
+from ..auto import finish_quantized
+from ..checkpoint.foreign.formats import Description
+from ..checkpoint.foreign.layer import Format
+from ..checkpoint.foreign.reader import Contents, ForeignReader
+from ..checkpoint.foreign.store import find_shards, open_store
+from ..checkpoint.pickles import UnsupportedFile
+from ..checkpoint.provenance import take_unused
+from ..checkpoint.report import LayerRecord, Report
+from ..checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file
+from ..configuration.imported import ImportedConfig
+from ..configuration.recipe import FLOAT_BITS
+from ..configuration.values import FLOAT_NAMES, read_dtype_name
+from ..conversion.embeddings import round_embeddings
+from ..conversion.sites import Site, find_sites
+from ..conversion.state import cast
+from ..data.tokenizer import find_tokenizer
+from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
+from ..nn.tensor import MatrixTensor
+from ..notices import say_once
 from .assembly import Build, build_with_blanks, settle_ties
-from .auto import finish_quantized
-from .checkpoint.foreign.formats import Description
-from .checkpoint.foreign.layer import Format
-from .checkpoint.foreign.reader import Contents, ForeignReader
-from .checkpoint.foreign.store import find_shards, open_store
-from .checkpoint.old_pickle import UnsupportedFile
-from .checkpoint.provenance import take_unused
-from .checkpoint.report import LayerRecord, Report
-from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file
-from .configuration.imported import ImportedConfig
-from .configuration.recipe import FLOAT_BITS
-from .configuration.values import FLOAT_NAMES, read_dtype_name
-from .conversion.embeddings import round_embeddings
-from .conversion.sites import Site, find_sites
-from .conversion.state import cast
-from .data.tokenizer import find_tokenizer
-from .nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
-from .nn.tensor import MatrixTensor
-from .notices import say_once
 
 
 @contextmanager

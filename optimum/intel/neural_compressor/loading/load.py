@@ -13,34 +13,34 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
-from .adapters.fit import check_fits
-from .adapters.folders import add_saved_adapter, find_base
-from .atomic import recover
-from .auto import quantize_in_place
-from .checkpoint.checksums import Verification
-from .checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
-from .checkpoint.limits import check_settings, check_size
-from .checkpoint.old_pickle import RECIPE_KEY, mentions
-from .checkpoint.ownership import ADAPTER_CONFIG
-from .checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
-from .configuration.imported import IMPORT_OPTIONS
-from .configuration.inc_config import INCConfig
-from .configuration.recipe import Method
-from .configuration.weight_only import INCWeightQuantizationConfig
-from .conversion.configs import check_config, on_device
-from .conversion.errors import check_float_config
-from .conversion.journal import scratch_folder
-from .conversion.stored import ON_DISK, is_memory_short, read_on_demand
-from .conversion.team import current_team
-from .data.tokenizer import find_tokenizer
-from .importing import find_foreign_weights, import_model
-from .kernels.backends import staging
-from .kernels.devices import CPU
-from .model_files import Source, download_options, find_file
-from .nn.placement import Placement, place
-from .notices import say_once
-from .old_loading import load_old
-from .tasks import architecture_for, blaming_config, build_empty, check_head, pooler_options
+from ..adapters.fit import check_fits
+from ..atomic import recover
+from ..auto import quantize_in_place
+from ..checkpoint.checksums import Verification
+from ..checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
+from ..checkpoint.limits import check_settings, check_size
+from ..checkpoint.ownership import ADAPTER_CONFIG
+from ..checkpoint.pickles import RECIPE_KEY, mentions
+from ..checkpoint.weight_files import USUAL_NAMES, WeightFile, find_weight_file, is_optional
+from ..configuration.imported import IMPORT_OPTIONS
+from ..configuration.inc_config import INCConfig
+from ..configuration.recipe import Method
+from ..configuration.weight_only import INCWeightQuantizationConfig
+from ..conversion.configs import check_config, on_device
+from ..conversion.errors import check_float_config
+from ..conversion.journal import scratch_folder
+from ..conversion.stored import ON_DISK, is_memory_short, read_on_demand
+from ..conversion.team import current_team
+from ..data.tokenizer import find_tokenizer
+from ..kernels.backends import staging
+from ..kernels.devices import CPU
+from ..model_files import Source, download_options, find_file
+from ..nn.placement import Placement, place
+from ..notices import say_once
+from .adapter import add_saved_adapter, find_base
+from .architecture import architecture_for, blaming_config, build_empty, check_head, pooler_options
+from .foreign import find_foreign_weights, import_model
+from .optimum_intel_1 import load_old
 
 HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 # What to do with a folder that has one of these files in the place of config.json.

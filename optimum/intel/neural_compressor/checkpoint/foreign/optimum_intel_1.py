@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from ..algorithms.rtn import round_to_nearest
-from ..weight import WHOLE_ROW, InputScales, QuantizedWeight, Scheme, is_finite
-from .old_pickle import RECIPE_KEY, UnsupportedFile, read_codes
+from ...algorithms.rtn import round_to_nearest
+from ...weight import WHOLE_ROW, InputScales, QuantizedWeight, Scheme, is_finite
+from ..pickles import RECIPE_KEY, UnsupportedFile, read_codes
 
 SYMMETRIC, ASYMMETRIC = Scheme(8, WHOLE_ROW, True), Scheme(8, WHOLE_ROW, False)
 WRAPPERS = re.compile(r"(\.module|\.sq_linear)+(?=\.|_input_)")

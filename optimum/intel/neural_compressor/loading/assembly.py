@@ -10,8 +10,8 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from .model_files import Source, find_file
-from .nn.layers import find_holder, install
+from ..model_files import Source, find_file
+from ..nn.layers import find_holder, install
 
 # Given config, state_dict and generation_config, it makes the model, and refuses missing weights.
 Build = Callable[..., Any]
