@@ -11,10 +11,10 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, ResNetConfig
 
 import optimum.intel.neural_compressor as inc
-from optimum.intel.neural_compressor.auto import quantize_in_place
 from optimum.intel.neural_compressor.checkpoint.manifest import Manifest
 from optimum.intel.neural_compressor.checkpoint.reader import Reader
 from optimum.intel.neural_compressor.checkpoint.report import Report
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
 from tests.damage import (
     ODD_VALUES,
     change_a_tensor,

@@ -16,7 +16,7 @@ from optimum.intel.neural_compressor import (
     PostTrainingQuantConfig,
     convert_to_quantized_model,
 )
-from optimum.intel.neural_compressor.auto import quantize_in_place
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
 from tests.tiny import DECODERS, MIXTURES, logits_of, relative_error, tiny_model, token_ids
 
 pytest.importorskip("compressed_tensors")

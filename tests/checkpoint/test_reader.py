@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, PostTrainingQuantConfig
-from optimum.intel.neural_compressor.auto import quantize_in_place
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from tests.damage import change_json, change_tensors
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids

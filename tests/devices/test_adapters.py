@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 
 from optimum.intel.neural_compressor import INCModelForCausalLM
-from tests.adapters.lora import adapted, packed_bits
+from tests.integrations.peft.lora import adapted, packed_bits
 from tests.tiny import logits_of, relative_error, token_ids
 
 load = partial(INCModelForCausalLM.from_pretrained, use_kernels=False)  # The Hub has none for a simulated device.

@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoModelForImageClassification, AutoModelFo
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, PostTrainingQuantConfig
-from optimum.intel.neural_compressor.auto import quantize_in_place
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
 from optimum.intel.neural_compressor.runtime.scope import SWITCH
 from tests.isas import VECTOR_ISAS, using_isa, using_threads
 from tests.tiny import relative_error, tiny_model, token_ids

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, PostTrainingQuantConfig
-from optimum.intel.neural_compressor.auto import quantize_in_place
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
 from optimum.intel.neural_compressor.runtime import survey
 from tests.runtime import census
 from tests.runtime.test_forward import CACHE, padded

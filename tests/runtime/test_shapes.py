@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModel
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, PostTrainingQuantConfig
-from optimum.intel.neural_compressor.auto import quantize_in_place
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
 from optimum.intel.neural_compressor.kernels import library
 from optimum.intel.neural_compressor.runtime.scope import SWITCH
 from optimum.intel.neural_compressor.weight import BITS

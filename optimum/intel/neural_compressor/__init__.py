@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import auto as _auto
 from .configuration.aware_training import QuantizationAwareTrainingConfig
 from .configuration.compat.neural_compressor_transformers import (
     AutoRoundConfig,
@@ -22,6 +21,8 @@ from .configuration.inc_config import INCConfig
 from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from .configuration.pruning import WeightPruningConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
+from .integrations import hf_quantizer as _auto
+from .integrations.saving import save_low_bit
 from .modeling import (
     INCModel,
     INCModelForCausalLM,
@@ -37,7 +38,6 @@ from .modeling import (
     INCModelForVision2Seq,
 )
 from .quantizer import INCQuantizer, convert_to_quantized_model
-from .saving import save_low_bit
 from .version import __version__
 
 if TYPE_CHECKING:

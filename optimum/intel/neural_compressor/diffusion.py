@@ -16,7 +16,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .atomic import recover
-from .auto import finish_quantized
 from .checkpoint.card import CARD_FILE
 from .checkpoint.checksums import Verification, add_checksums
 from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options
@@ -31,6 +30,7 @@ from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
 from .conversion.int8.convert import quantize_int8
 from .conversion.state import give_own_config
+from .integrations.hf_quantizer import finish_quantized
 from .kernels.devices import CPU, find_device
 from .model_files import Source
 from .nn.layers import memory_footprint

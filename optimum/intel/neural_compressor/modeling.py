@@ -7,8 +7,8 @@ import transformers
 
 from .configuration.imported import IMPORT_OPTIONS
 from .configuration.names import refuse_unknown
+from .integrations.tasks import LOADERS
 from .loading.load import HUB_OPTIONS, load_model
-from .task_names import LOADERS
 
 # What a misspelt keyword of `from_pretrained` is compared with.
 _USUAL_KEYWORDS = (

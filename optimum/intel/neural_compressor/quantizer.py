@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 
 from optimum.quantization_base import OptimumQuantizer
 
-from .auto import quantize_in_place
 from .checkpoint.component import is_place_in_pipeline, write_component
 from .checkpoint.ownership import check_output
 from .checkpoint.sizes import expected_bytes
@@ -28,10 +27,11 @@ from .conversion.stored import compute_in_float32
 from .conversion.team import current_team
 from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
 from .evaluation.first_look import is_language_model, note_error
+from .integrations.hf_quantizer import quantize_in_place
+from .integrations.saving import save_low_bit
+from .integrations.tasks import check_task
 from .kernels.devices import CPU, find_device
 from .notices import say_once
-from .saving import save_low_bit
-from .task_names import check_task
 
 DEFAULT_SEED = 42
 DEFAULT_BATCH_SIZE = 8

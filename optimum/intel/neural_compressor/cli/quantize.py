@@ -18,10 +18,10 @@ from ..conversion.team import current_team
 from ..data.tokenizer import find_tokenizer
 from ..data.windows import token_windows
 from ..evaluation.first_look import is_language_model, note_error
+from ..integrations.tasks import classes_for, loader_of
 from ..kernels.devices import find_device
 from ..loading.load import count_parameters, load_model, load_on_disk, saved_class
 from ..model_files import Source
-from ..task_names import classes_for, loader_of
 from .models import config_of, source_of, weight_bytes
 
 

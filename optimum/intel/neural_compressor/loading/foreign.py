@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ..auto import finish_quantized
 from ..checkpoint.foreign.formats import Description
 from ..checkpoint.foreign.layer import Format
 from ..checkpoint.foreign.reader import Contents, ForeignReader
@@ -23,6 +22,7 @@ from ..conversion.embeddings import round_embeddings
 from ..conversion.sites import Site, find_sites
 from ..conversion.state import cast
 from ..data.tokenizer import find_tokenizer
+from ..integrations.hf_quantizer import finish_quantized
 from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
 from ..notices import say_once

@@ -13,9 +13,7 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
-from ..adapters.fit import check_fits
 from ..atomic import recover
-from ..auto import quantize_in_place
 from ..checkpoint.checksums import Verification
 from ..checkpoint.foreign.formats import CONFIG_KEYS, PER_LAYER_FILE, Description, description_beside, description_in
 from ..checkpoint.limits import check_settings, check_size
@@ -32,6 +30,8 @@ from ..conversion.journal import scratch_folder
 from ..conversion.stored import ON_DISK, is_memory_short, read_on_demand
 from ..conversion.team import current_team
 from ..data.tokenizer import find_tokenizer
+from ..integrations.hf_quantizer import quantize_in_place
+from ..integrations.peft.fit import check_fits
 from ..kernels.backends import staging
 from ..kernels.devices import CPU
 from ..model_files import Source, download_options, find_file

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from transformers.utils import CONFIG_NAME
 
-from ..auto import finish_quantized
 from ..checkpoint.foreign.optimum_intel_1 import OldWeights, read_old_weights
 from ..checkpoint.pickles import UnsupportedFile, read_state
 from ..checkpoint.provenance import note_unused
@@ -20,6 +19,7 @@ from ..configuration.post_training import PostTrainingQuantConfig
 from ..conversion.int8.group import WORDS
 from ..conversion.sites import NARROWEST_TABLE, Site, find_sites
 from ..data.tokenizer import find_tokenizer
+from ..integrations.hf_quantizer import finish_quantized
 from ..kernels.backends import pack
 from ..nn.layers import find_holder, install, parameters_with_names
 from ..nn.tensor import MatrixTensor

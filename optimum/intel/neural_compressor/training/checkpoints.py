@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from ..atomic import PREFIX, put_in_place, staged_folder
 from ..checkpoint.manifest import FACTS_FILE
 from ..checkpoint.ownership import ADAPTER_CONFIG, our_facts, refuse_adapter, superseded_in
-from ..saving import is_quantized_by_us
+from ..integrations.saving import is_quantized_by_us
 from .compression import Compression
 
 STAGING = f"{PREFIX}checkpoint"

@@ -8,9 +8,9 @@ from ..checkpoint.checksums import add_checksums
 from ..checkpoint.companions import copy_companions
 from ..checkpoint.folder import replacing
 from ..data.tokenizer import save_tokenizer
+from ..integrations.saving import card_notes, is_quantized_by_us, write_model
 from ..model_files import Source
 from ..nn.layers import memory_footprint
-from ..saving import card_notes, is_quantized_by_us, write_model
 
 
 def check_not_input(folder: str | os.PathLike[str], **inputs: Any) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..auto import quantize_in_place
 from ..configuration.distillation import DistillationConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.pruning import WeightPruningConfig
 from ..configuration.values import read_count
 from ..conversion.configs import check_config
 from ..conversion.int8.batches import USUAL_SAMPLES, Batches
+from ..integrations.hf_quantizer import quantize_in_place
 from ..loading.load import load_model
 from .latency import time_batches
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ...auto import finish_quantized
 from ...configuration.aware_training import QuantizationAwareTrainingConfig
 from ...configuration.post_training import PostTrainingQuantConfig
 from ...conversion.configs import check_config
@@ -16,6 +15,7 @@ from ...conversion.sites import find_sites
 from ...conversion.state import cast
 from ...conversion.team import current_team
 from ...data.tokenizer import require_tokenizer, tokenizer_beside
+from ...integrations.hf_quantizer import finish_quantized
 from ...kernels.library import SPAN
 from ...nn.layers import run_experts_one_by_one
 from ...weight import Rounding

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..nn.layers import find_holder, install
-from ..nn.tensor import MatrixTensor
+from ...nn.layers import find_holder, install
+from ...nn.tensor import MatrixTensor
 from .fit import warn_of_other_base
 from .packing import as_float, packed_parameters
 from .tensors import accept_floats

@@ -9,8 +9,8 @@ from optimum.intel.neural_compressor import (
     PostTrainingQuantConfig,
     convert_to_quantized_model,
 )
-from optimum.intel.neural_compressor.auto import quantize_in_place
-from tests.adapters.lora import adapted, lora, nudged, packed_bits
+from optimum.intel.neural_compressor.integrations.hf_quantizer import quantize_in_place
+from tests.integrations.peft.lora import adapted, lora, nudged, packed_bits
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 TIED = {"tie_word_embeddings": True}

@@ -7,18 +7,18 @@ from typing import Any
 
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from .checkpoint.companions import copy_companions
-from .checkpoint.folder import Draft, replacing
-from .checkpoint.hub import Upload
-from .checkpoint.origin import find_origin
-from .checkpoint.provenance import name_unused_weights
-from .checkpoint.users_files import TOKENIZER_CONFIG
-from .checkpoint.writer import write_weights_and_config
-from .data.tokenizer import save_tokenizer, tokenizer_beside
-from .model_files import Source
-from .nn.layers import has_adapters, memory_footprint
-from .notices import say_once
-from .task_names import loader_of
+from ..checkpoint.companions import copy_companions
+from ..checkpoint.folder import Draft, replacing
+from ..checkpoint.hub import Upload
+from ..checkpoint.origin import find_origin
+from ..checkpoint.provenance import name_unused_weights
+from ..checkpoint.users_files import TOKENIZER_CONFIG
+from ..checkpoint.writer import write_weights_and_config
+from ..data.tokenizer import save_tokenizer, tokenizer_beside
+from ..model_files import Source
+from ..nn.layers import has_adapters, memory_footprint
+from ..notices import say_once
+from .tasks import loader_of
 
 METHOD = "inc"
 # A shard is in memory whole while it is written.

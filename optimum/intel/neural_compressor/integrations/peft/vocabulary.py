@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..nn.layers import install, parameters_with_names
-from ..nn.tensor import MatrixTensor
+from ...nn.layers import install, parameters_with_names
+from ...nn.tensor import MatrixTensor
 from .packing import as_float, put_back, repacked
 
 

@@ -3,7 +3,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
-from tests.adapters.lora import adapted
+from tests.integrations.peft.lora import adapted
 from tests.tiny import logits_of, relative_error
 
 load = INCModelForCausalLM.from_pretrained

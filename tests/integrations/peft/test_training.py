@@ -6,7 +6,7 @@ from transformers import Trainer
 
 from optimum.intel.neural_compressor import DistillationConfig, INCModelForCausalLM, INCTrainer
 from optimum.intel.neural_compressor.kernels import native
-from tests.adapters.lora import adapted, lora, packed_bits
+from tests.integrations.peft.lora import adapted, lora, packed_bits
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids, with_weights_of
 from tests.training.runs import batch_of, make_trainer, texts, trained
 

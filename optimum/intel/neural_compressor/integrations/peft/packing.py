@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..algorithms.dither import round_changed
-from ..kernels.backends import pack
-from ..kernels.matrix import as_matrix
-from ..nn.layers import install
-from ..nn.tensor import MatrixTensor
-from ..weight import is_finite
+from ...algorithms.dither import round_changed
+from ...kernels.backends import pack
+from ...kernels.matrix import as_matrix
+from ...nn.layers import install
+from ...nn.tensor import MatrixTensor
+from ...weight import is_finite
 
 
 def packed_parameters(module: nn.Module) -> list[tuple[str, Any]]:

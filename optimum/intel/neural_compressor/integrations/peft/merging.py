@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.writer import describe_model
-from ..nn.layers import find_holder, install, parameters_with_names
-from ..nn.tensor import MatrixTensor
-from ..notices import say_once
-from ..weight import BITS
+from ...checkpoint.writer import describe_model
+from ...nn.layers import find_holder, install, parameters_with_names
+from ...nn.tensor import MatrixTensor
+from ...notices import say_once
+from ...weight import BITS
 from .packing import as_float, bits_of, is_same, packed_parameters, put_back, repacked
 
 USUAL_BITS = 8

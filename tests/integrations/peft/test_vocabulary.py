@@ -3,7 +3,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM
-from tests.adapters.lora import adapted, packed_bits
+from tests.integrations.peft.lora import adapted, packed_bits
 from tests.tiny import VOCABULARY, logits_of, relative_error, tiny_tokenizer
 
 

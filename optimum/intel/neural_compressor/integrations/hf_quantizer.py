@@ -15,35 +15,35 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from _optimum_inc_hook import after_import
 
-from .adapters.tensors import load_adapter
-from .adapters.vocabulary import resize_token_embeddings
-from .adapters.wrapping import wrap_peft
-from .checkpoint import limits, narrowing, provenance
-from .checkpoint.card import read_notes
-from .checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
-from .checkpoint.reader import Reader
-from .checkpoint.report import Report
-from .checkpoint.writer import describe_model
-from .configuration.compat.neural_compressor_torch import is_neural_compressors
-from .configuration.inc_config import INCConfig
-from .configuration.post_training import PostTrainingQuantConfig
-from .configuration.weight_only import INCWeightQuantizationConfig
-from .conversion.buffers import compute_buffers_anew
-from .conversion.configs import check_config, config_from_options, on_device
-from .conversion.convert import quantize_model
-from .conversion.errors import check_float_model
-from .conversion.int8.convert import quantize_int8
-from .conversion.int8.group import STATIC_WORDS
-from .conversion.state import undone_on_error
-from .conversion.stored import ON_DISK, read_on_demand
-from .data.tokenizer import require_tokenizer, tokenizer_beside
-from .kernels.backends import staging
-from .kernels.devices import CPU
-from .model_files import Source
-from .nn.compiling import refuse_exported_experts, spare_packed_weights
-from .nn.layers import memory_footprint
-from .nn.placement import Placement, place
-from .runtime.attach import attach
+from ..checkpoint import limits, narrowing, provenance
+from ..checkpoint.card import read_notes
+from ..checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
+from ..checkpoint.reader import Reader
+from ..checkpoint.report import Report
+from ..checkpoint.writer import describe_model
+from ..configuration.compat.neural_compressor_torch import is_neural_compressors
+from ..configuration.inc_config import INCConfig
+from ..configuration.post_training import PostTrainingQuantConfig
+from ..configuration.weight_only import INCWeightQuantizationConfig
+from ..conversion.buffers import compute_buffers_anew
+from ..conversion.configs import check_config, config_from_options, on_device
+from ..conversion.convert import quantize_model
+from ..conversion.errors import check_float_model
+from ..conversion.int8.convert import quantize_int8
+from ..conversion.int8.group import STATIC_WORDS
+from ..conversion.state import undone_on_error
+from ..conversion.stored import ON_DISK, read_on_demand
+from ..data.tokenizer import require_tokenizer, tokenizer_beside
+from ..kernels.backends import staging
+from ..kernels.devices import CPU
+from ..model_files import Source
+from ..nn.compiling import refuse_exported_experts, spare_packed_weights
+from ..nn.layers import memory_footprint
+from ..nn.placement import Placement, place
+from ..runtime.attach import attach
+from .peft.tensors import load_adapter
+from .peft.vocabulary import resize_token_embeddings
+from .peft.wrapping import wrap_peft
 from .saving import METHOD, push_to_hub, save_low_bit
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.cli import generate
-from tests.adapters.lora import adapted, lora, nudged, packed_bits
+from tests.integrations.peft.lora import adapted, lora, nudged, packed_bits
 from tests.tiny import logits_of, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

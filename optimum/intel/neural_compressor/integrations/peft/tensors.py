@@ -6,8 +6,8 @@ They are float in the adapter's file, which any base model can read, and packed 
 from collections.abc import Callable
 from typing import Any
 
-from ..nn.layers import find_holder, install
-from ..nn.tensor import MatrixTensor
+from ...nn.layers import find_holder, install
+from ...nn.tensor import MatrixTensor
 from .packing import as_float, is_same, packed_parameters, put_back, repacked
 
 

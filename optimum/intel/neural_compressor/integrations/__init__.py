@@ -1,0 +1,1 @@
+"""How a quantized model fits into Transformers, peft and torch."""
