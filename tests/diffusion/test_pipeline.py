@@ -18,9 +18,9 @@ from optimum.intel.neural_compressor import (
     INCStableDiffusionPipeline,
     PostTrainingQuantConfig,
     RtnConfig,
-    diffusion,
 )
-from optimum.intel.neural_compressor.checkpoint import component, writer
+from optimum.intel.neural_compressor.checkpoint import writer
+from optimum.intel.neural_compressor.loading import diffusers as loading
 from optimum.intel.neural_compressor.weight import Rounding
 from tests.damage import change_a_tensor, change_a_value, count_refusals, cut_short, zero_the_tail
 from tests.tiny import relative_error
@@ -191,7 +191,7 @@ def test_loading_never_fills_a_float_weight(static, saved):
 
     config = json.loads((saved / "unet" / "config.json").read_text())
     with Watch():
-        component.ComponentReader(saved / "unet", config).load(diffusers.UNet2DConditionModel, torch.float32)
+        loading.ComponentReader(saved / "unet", config).load(diffusers.UNet2DConditionModel, torch.float32)
     assert shapes and set(filled) <= {"aten.detach.default"}
 
 
@@ -212,7 +212,7 @@ def test_a_pipeline_on_the_hub_loads_from_the_files_that_are_asked_for(static, s
                 shutil.copy(path, target)
         return tmp_path
 
-    monkeypatch.setattr(diffusion, "snapshot_download", download)
+    monkeypatch.setattr(loading, "snapshot_download", download)
     monkeypatch.setattr(INCStableDiffusionPipeline, "download", lambda *_, **__: saved)
     assert torch.equal(draw(INCStableDiffusionPipeline.from_pretrained("someone/int8", token="t")), draw(static))
 
@@ -275,7 +275,7 @@ def test_a_damaged_config_is_named(folder, change, message):
 def test_a_damaged_component_is_refused_or_computes_the_same(folder):
     @torch.no_grad()
     def run(vae):
-        reader = component.ComponentReader(vae, diffusion._quantized_config(vae))
+        reader = loading.ComponentReader(vae, loading._quantized_config(vae))
         return reader.load(diffusers.AutoencoderKL, torch.float32)(torch.ones(1, 3, 8, 8)).sample
 
     weights = partial(change_a_value, within=("quantization_config", "optimum_inc", "weights"))
@@ -313,9 +313,9 @@ def test_the_quantizer_writes_a_unet_that_the_pipeline_loads(float_pipeline_fold
 
 def test_without_diffusers_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    monkeypatch.delitem(sys.modules, diffusion.__name__)
+    monkeypatch.delitem(sys.modules, loading.__name__)
     with pytest.raises(ImportError, match="pip install diffusers"):
-        importlib.import_module(diffusion.__name__)
+        importlib.import_module(loading.__name__)
 
 
 def test_a_pushed_pipeline_loads_by_the_line_in_its_card(hub, static):

@@ -1,6 +1,5 @@
 """`INCStableDiffusionPipeline`: a Stable Diffusion pipeline whose UNet, VAE and text encoder may be int8."""
 
-import importlib
 import inspect
 import json
 import os
@@ -10,18 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from torch import nn
 from transformers import PreTrainedModel
 
-from .atomic import recover
 from .checkpoint.card import CARD_FILE
-from .checkpoint.checksums import Verification, add_checksums
-from .checkpoint.component import CONFIG_FILE, ComponentReader, equip_component, refuse_save_options
+from .checkpoint.checksums import add_checksums
+from .checkpoint.component import equip_component, refuse_save_options
 from .checkpoint.folder import replacing, write_json
 from .checkpoint.hub import Upload
-from .checkpoint.manifest import FACTS_FILE, is_ours
 from .checkpoint.origin import find_origin
 from .checkpoint.ownership import check_output
 from .checkpoint.report import Report
@@ -31,19 +26,12 @@ from .configuration.values import read_count
 from .conversion.int8.convert import quantize_int8
 from .conversion.state import give_own_config
 from .integrations.hf_quantizer import finish_quantized
-from .kernels.devices import CPU, find_device
+from .loading.diffusers import COMPONENTS, diffusers, load_pipeline
 from .model_files import Source
 from .nn.layers import memory_footprint
 from .nn.tensor import MatrixTensor
 
-try:
-    diffusers: Any = importlib.import_module("diffusers")  # Its annotations are those of its placeholder classes.
-except ModuleNotFoundError as error:
-    raise ImportError("INCStableDiffusionPipeline needs diffusers: run `pip install diffusers`.") from error
-
 LOADER = "INCStableDiffusionPipeline"
-COMPONENTS = ("text_encoder", "unet", "vae")
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # Calibration sets these itself, or has no use for them.
 OWN_CALL_OPTIONS = {"self", "kwargs", "prompt", "prompt_embeds", "generator", "output_type", "return_dict"}
 # Without prompts, this runs once, to find the layers whose inputs have outliers.
@@ -57,21 +45,7 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         """The keywords are those of `StableDiffusionPipeline.from_pretrained`."""
         source = os.path.expanduser(pretrained_model_name_or_path)
-        wanted = [name for name in COMPONENTS if name not in kwargs]
-        folder = _fetch(source, [f"{name}/{file}" for name in wanted for file in (CONFIG_FILE, FACTS_FILE)], kwargs)
-        configs = {name: config for name in wanted if (config := _quantized_config(folder / name))}
-        device = find_device(kwargs.pop("device_map", None), "device_map") if configs else CPU
-        for name, config in configs.items():
-            if name != "text_encoder":  # Transformers loads that one, through our quantizer.
-                folder = _fetch(source, [f"{name}/*"], kwargs)
-                module_class = _module_class(config, folder / name)
-                kwargs[name] = ComponentReader(folder / name, config).load(module_class, _dtype(name, kwargs))
-        given = set(kwargs)
-        pipeline = super().from_pretrained(source, **kwargs)
-        for part in sorted(pipeline.components.keys() - given - configs.keys()):  # Int8 ones are checked already.
-            Verification(sorted((folder / part).glob("*.safetensors"))).finish()
-        Source.given(source, kwargs).remember(pipeline)
-        return pipeline if device == CPU else pipeline.to(device)
+        return load_pipeline(super().from_pretrained, source, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         """The folder appears whole or not at all."""
@@ -200,53 +174,3 @@ def _finish(module: nn.Module, config: PostTrainingQuantConfig, report: Report) 
         finish_quantized(module, config, report)
     else:
         equip_component(module, config.to_dict(), report)
-
-
-def _fetch(source: str, patterns: list[str], options: dict[str, Any]) -> Path:
-    """A folder with those of the pipeline's files that match. diffusers downloads only the files that it knows."""
-    if os.path.isdir(source):
-        recover(Path(source))
-        return Path(source)
-    hub_options = {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
-    try:
-        return Path(snapshot_download(source, allow_patterns=["model_index.json", *patterns], **hub_options))
-    except HFValidationError as error:
-        raise FileNotFoundError(f"{source} is neither a folder nor the name of a model on the Hub.") from error
-
-
-def _quantized_config(folder: Path) -> dict[str, Any] | None:
-    """The config.json of a component that we quantized. None for one that is diffusers' to load."""
-    config = _read_json(folder / CONFIG_FILE)
-    if is_ours(config.get("quantization_config")):
-        return config
-    facts = _read_json(folder / FACTS_FILE)
-    if not facts.get("quantization"):
-        return None
-    if "format_version" in facts:
-        raise ValueError(f"{folder} is damaged: its {CONFIG_FILE} is missing or has lost its quantization_config.")
-    raise ValueError(
-        f"{folder} was quantized by optimum-intel 1.27 or older, into a pickle that optimum-inc does not load. "
-        "Make it anew from the float pipeline: INCStableDiffusionPipeline.from_pretrained(FLOAT)"
-        ".quantize(PostTrainingQuantConfig(approach='static'), prompts).save_pretrained(NEW)."
-    )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path.parent} is damaged: {path.name} is not a JSON object.") from error
-
-
-def _module_class(config: dict[str, Any], folder: Path) -> Any:
-    found = getattr(diffusers, name := str(config.get("_class_name")), None)
-    if not (isinstance(found, type) and issubclass(found, diffusers.ModelMixin)):
-        raise ValueError(f"{folder} holds a {name}, which is not a model of diffusers {diffusers.__version__}.")
-    return found
-
-
-def _dtype(name: str, options: dict[str, Any]) -> torch.dtype:
-    """As diffusers reads it: one for all components, or one for each."""
-    dtype = options.get("dtype") or options.get("torch_dtype")
-    dtype = dtype.get(name, dtype.get("default")) if isinstance(dtype, dict) else dtype
-    return dtype if isinstance(dtype, torch.dtype) else torch.float32

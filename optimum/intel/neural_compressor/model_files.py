@@ -15,6 +15,7 @@ from .notices import say_once
 
 HUB_NAME = r"(?:\w[\w.-]*/)?\w[\w.-]*"
 IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/|$)")
+HUB_OPTIONS = ("token", "revision", "force_download", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 ATTRIBUTE = "_optimum_inc_source"
 # By name. They are kept off the models, which may be pickled.
 _tokens: dict[str, str | bool | None] = {}
@@ -105,6 +106,10 @@ def may_have_files(source: str | os.PathLike[str]) -> bool:
     except ValueError:
         return False
     return True
+
+
+def hub_options_of(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {option: kwargs[option] for option in HUB_OPTIONS if kwargs.get(option) is not None}
 
 
 def download_options(hub_options: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import transformers
 from .configuration.imported import IMPORT_OPTIONS
 from .configuration.names import refuse_unknown
 from .integrations.tasks import LOADERS
-from .loading.load import HUB_OPTIONS, load_model
+from .loading.load import load_model
+from .model_files import HUB_OPTIONS
 
 # What a misspelt keyword of `from_pretrained` is compared with.
 _USUAL_KEYWORDS = (

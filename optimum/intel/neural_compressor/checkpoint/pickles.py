@@ -4,6 +4,8 @@ import pickle
 import warnings
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,17 @@ BROKEN_ARCHIVE = (zipfile.BadZipFile, EOFError, RuntimeError, UnicodeDecodeError
 
 class UnsupportedFile(ValueError):
     """The file may be sound, but the model must be made anew."""
+
+
+@contextmanager
+def blaming_files(name: str, action: str, cure: str = "") -> Iterator[None]:
+    """Readers raise the cause alone. This says whose it is, and whether it is damage."""
+    try:
+        yield
+    except UnsupportedFile as error:
+        raise ValueError(f"{name} can't be {action}: {error}.{cure}") from error
+    except ValueError as error:
+        raise ValueError(f"{name} is damaged: {error}.") from error
 
 
 def mentions(path: Path, key: str) -> bool:

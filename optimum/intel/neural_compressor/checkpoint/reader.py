@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..kernels.backends import pack
-from ..nn.layers import find_holder, install, parameters_with_names, run_experts_one_by_one
+from ..nn.layers import find_holder, install, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, is_finite
 from .checksums import Verification
@@ -26,7 +26,7 @@ from .limits import check_size
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
-from .weight_files import is_optional, renamer, spellings
+from .weight_files import is_optional, match_names, renamer, spellings
 
 
 class Reader:
@@ -81,18 +81,7 @@ class Reader:
         self.hook.remove()
         model.all_tied_weights_keys = self.ties
         run_experts_one_by_one(model)
-        # The largest first, while there is still room for it twice.
-        by_size = sorted(self.names.items(), key=lambda item: -self.on_meta[item[0]].numel())
-        with ExitStack() as stack:
-            files = self._open(stack)
-            for stored_name, names in by_size:
-                try:
-                    weight = read_weight(
-                        files, stored_name, self.manifest.weights[stored_name], self.on_meta[stored_name]
-                    )
-                except ValueError as error:
-                    raise self._damaged(f"{stored_name} can't be read: {error}") from error
-                install(weight, [find_holder(model, name) for name in names])
+        self._install_packed(model)
         self._check_complete(model)
         self.verification.finish()  # Last, since the other checks can say more.
 
@@ -108,17 +97,25 @@ class Reader:
         ]
         return sorted({*floats, *self.manifest.weights.keys() - self.names.keys()})
 
+    def _install_packed(self, model: Any) -> None:
+        # The largest first, while there is still room for it twice.
+        by_size = sorted(self.names.items(), key=lambda item: -self.on_meta[item[0]].numel())
+        with ExitStack() as stack:
+            files = self._open(stack)
+            for stored_name, names in by_size:
+                try:
+                    weight = _read_weight(
+                        files, stored_name, self.manifest.weights[stored_name], self.on_meta[stored_name]
+                    )
+                except ValueError as error:
+                    raise self._damaged(f"{stored_name} can't be read: {error}") from error
+                install(weight, [find_holder(model, name) for name in names])
+
     def _match_names(self, model: Any) -> dict[str, list[str]]:
         """Each stored name, with the names of its parameter in this model."""
-        own = {name: names for _, names in parameters_with_names(model) for name in names}
-        rename = renamer(model)
-        matched = {}
-        for stored_name in self.manifest.weights:
-            renamed = rename(stored_name)  # A later Transformers may call the module something else.
-            if name := next((name for name in (stored_name, *spellings(model, renamed)) if name in own), None):
-                matched[stored_name] = own[name]
-            elif _is_saved_class(model):
-                raise self._damaged(f"it stores {stored_name}, which the model of config.json does not have")
+        matched = match_names(model, self.manifest.weights)
+        if (unknown := self.manifest.weights.keys() - matched.keys()) and _is_saved_class(model):
+            raise self._damaged(f"it stores {min(unknown)}, which the model of config.json does not have")
         for names in matched.values():
             ties = model.all_tied_weights_keys.items()
             names += [name for name, source in ties if source in names and name not in names and name not in matched]
@@ -210,7 +207,7 @@ class Reader:
         return ValueError(f"{self.folder} is damaged: {cause}.")
 
 
-def read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: torch.Tensor) -> MatrixTensor:
+def _read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: torch.Tensor) -> MatrixTensor:
     """`files` has the open file of each tensor, and `empty` the shape and type that the model gives the weight."""
     stacked = empty.dim() == 3 and not kind.window
     if kind.window:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path, PureWindowsPath
@@ -14,6 +14,7 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from ..model_files import find_file
+from ..nn.layers import parameters_with_names
 
 # In the order in which Transformers looks.
 USUAL_NAMES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
@@ -26,6 +27,10 @@ class WeightFile:
     """The file that holds the weights, or the index of their shards."""
 
     path: Path
+
+    @property
+    def is_pickle(self) -> bool:
+        return self.path.suffix not in (".safetensors", ".json")
 
     def names(self) -> set[str] | None:
         """The names of the tensors. None for a pickle, and for a damaged file, which loading then reports."""
@@ -73,6 +78,20 @@ def spellings(model: Any, name: str) -> tuple[str, str, str]:
     """A file may hold a model's body alone, or with a head."""
     base = f"{model.base_model_prefix}."
     return name, name.removeprefix(base), base + name
+
+
+def match_names(model: Any, stored_names: Iterable[str]) -> dict[str, list[str]]:
+    """Each stored weight that the model has a place for, with the names that it fills.
+
+    Those are its own, and the ones tied to it that are not stored apart.
+    """
+    tied, rename = {name: names for _, names in parameters_with_names(model) for name in names}, renamer(model)
+    own = {}
+    for stored in stored_names:  # A later Transformers may call the module something else.
+        if name := next((name for name in (stored, *spellings(model, rename(stored))) if name in tied), None):
+            own[stored] = name
+    taken = set(own.values())
+    return {stored: [each for each in tied[name] if each == name or each not in taken] for stored, name in own.items()}
 
 
 def is_optional(key: str) -> bool:

@@ -12,7 +12,9 @@ from ..checkpoint.weight_files import find_weight_file
 from ..conversion.errors import check_float_config
 from ..evaluation.first_look import is_language_model
 from ..kernels.devices import CPU
-from ..loading.load import load_model, read_config, saved_class
+from ..loading.architecture import saved_class
+from ..loading.config import read_config
+from ..loading.load import load_model
 from ..model_files import Source
 
 

@@ -20,7 +20,8 @@ from ..data.windows import token_windows
 from ..evaluation.first_look import is_language_model, note_error
 from ..integrations.tasks import classes_for, loader_of
 from ..kernels.devices import find_device
-from ..loading.load import count_parameters, load_model, load_on_disk, saved_class
+from ..loading.architecture import build_empty, saved_class
+from ..loading.load import load_model, load_on_disk
 from ..model_files import Source
 from .models import config_of, source_of, weight_bytes
 
@@ -40,7 +41,7 @@ def _run(args: Namespace, source: Source) -> None:
     model_class = _model_class(args.task, model_config, source)
     writes_text = is_language_model(model_class, model_config)
     config = _config(args, can_calibrate=writes_text or args.dataset is not None)
-    check_output(args.output, expected_bytes(count_parameters(model_class, model_config), config.recipe()))
+    check_output(args.output, expected_bytes(build_empty(model_class, model_config).num_parameters(), config.recipe()))
     config.tokenizer = find_tokenizer(source.name, **source.options)
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)

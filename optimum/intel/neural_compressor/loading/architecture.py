@@ -1,4 +1,4 @@
-"""Whether a model has the task that is asked of it, known before its weights load."""
+"""Which class a model is, and whether it has the task that is asked of it, known before its weights load."""
 
 import copy
 import inspect
@@ -7,12 +7,28 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import _get_model_class
 
 from ..checkpoint.weight_files import WeightFile, renamer
+from ..model_files import Source
 
 # Their heads have one name, so the weights can't tell them apart.
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForMultipleChoice")
+
+
+def saved_class(config: Any, source: Source | None = None) -> Any:
+    """A class of the model's own code is taken only from a `source` that is trusted."""
+    for architecture in config.architectures or ():
+        for auto_class, reference in (getattr(config, "auto_map", None) or {}).items():
+            if source and source.trust_remote_code and str(reference).endswith(f".{architecture}"):
+                own: Any = get_class_from_dynamic_module(reference, source.name, **source.options)
+                own.register_for_auto_class(auto_class)
+                return own
+        if model_class := getattr(transformers, architecture, None):
+            return model_class
+    raise ValueError(f"The task of {config.name_or_path} is not in its config.json: give it with --task.")
 
 
 def architecture_for(model_class: Any, config: Any, trust_remote_code: bool | None = None) -> Any:
@@ -31,12 +47,15 @@ def architecture_for(model_class: Any, config: Any, trust_remote_code: bool | No
     return _get_model_class(config, model_class._model_mapping)
 
 
-def build_empty(architecture: Any, config: Any) -> Any:
+def build_empty(model_class: Any, config: Any, trust_remote_code: bool | None = None) -> Any:
     """The model without its weights."""
-    takes_text_config = architecture.config_class is config.sub_configs.get("text_config")
+    own = copy.deepcopy(config)
     try:
         with torch.device("meta"):
-            return architecture(copy.deepcopy(config.get_text_config() if takes_text_config else config))
+            if hasattr(model_class, "from_config"):
+                return model_class.from_config(own, trust_remote_code=bool(trust_remote_code))
+            takes_text_config = model_class.config_class is own.sub_configs.get("text_config")
+            return model_class(own.get_text_config() if takes_text_config else own)
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError) as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise ValueError(f"No model can be built from the config.json of {config.name_or_path} ({cause}).") from error

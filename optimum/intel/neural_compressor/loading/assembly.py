@@ -1,47 +1,71 @@
-"""Building a Transformers model around weights that we have read ourselves."""
+"""Having Transformers build a model: from its files, or around weights that we have read ourselves."""
 
 import json
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from ..checkpoint.weight_files import is_optional, match_names
 from ..model_files import Source, find_file
-from ..nn.layers import find_holder, install
+from ..nn.layers import find_holder, install, run_experts_one_by_one
+from ..nn.tensor import MatrixTensor
+from ..notices import silenced
+from .classify import SavedModel
 
-# Given config, state_dict and generation_config, it makes the model, and refuses missing weights.
-Build = Callable[..., Any]
 
-
-def build_with_blanks(
-    name: str,
-    config: Any,
-    floats: dict[str, torch.Tensor],
-    shapes: Mapping[str, Sequence[int]],
-    build: Build,
-    hub_options: dict[str, Any],
-) -> Any:
-    """The weights of `shapes` are left for the caller to install."""
-    # They take no memory, and one that is never replaced can't pass for a weight.
-    blanks = {key: torch.tensor(torch.nan).expand(*shape) for key, shape in shapes.items()}
-    generation_config = _generation_config(name, config, hub_options)
-    # Transformers would warn that a head differs from its embedding.
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(quiet := lambda record: "tied weights mapping" not in record.getMessage())
+def load_whole(name: str, model_class: Any, **kwargs: Any) -> Any:
+    """Transformers only warns of a weight that is missing, and makes up its values."""
+    allows_other_sizes = kwargs.pop("ignore_mismatched_sizes", False)
     try:
-        model = build(config=config, state_dict=floats | blanks, generation_config=generation_config)
-    finally:
-        logger.removeFilter(quiet)
-    model.name_or_path = model.config.name_or_path = name
-    Source.given(name, hub_options).remember(model)
+        model, found = model_class.from_pretrained(
+            None if "state_dict" in kwargs else name, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+        )
+    except SafetensorError as error:
+        raise ValueError(f"{name} is damaged: its weights can't be read ({error}).") from error
+    if found["mismatched_keys"] and not allows_other_sizes:
+        key, stored, expected = min(found["mismatched_keys"])
+        raise ValueError(f"{name} is damaged: {key} is {list(stored)}, but config.json makes it {list(expected)}.")
+    if missing := sorted(key for key in found["missing_keys"] if not is_optional(key)):
+        raise ValueError(
+            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}: "
+            "it is damaged, or made for another task."
+        )
     return model
 
 
-def settle_ties(model: Any) -> None:
+def assemble(
+    saved: SavedModel,
+    model_class: Any,
+    config: Any,
+    floats: dict[str, torch.Tensor],
+    weights: Mapping[str, torch.Tensor],
+    **options: Any,
+) -> Any:
+    """Transformers loads `floats`. Of `weights` it only checks the names and shapes, and they are installed after."""
+    # Blanks take no memory, and one that is never replaced can't pass for a weight.
+    blanks = {key: torch.tensor(torch.nan).expand(*weight.shape) for key, weight in weights.items()}
+    given = {"config": config, "state_dict": floats | blanks}
+    given["generation_config"] = _generation_config(saved.name, config, saved.hub_options)
+    with silenced("transformers.modeling_utils", "tied weights mapping"):  # A blank differs from any embedding.
+        model = load_whole(saved.name, model_class, **given | options)
+    model.name_or_path = model.config.name_or_path = saved.name
+    Source.given(saved.name, saved.options).remember(model)
+    dtype = model.dtype
+    for key, names in match_names(model, weights).items():
+        weight = weights[key].to(dtype) if isinstance(weights[key], MatrixTensor) else weights[key]
+        install(weight, [find_holder(model, name) for name in names])
+    _settle_ties(model)
+    if weights:
+        run_experts_one_by_one(model)
+    return model
+
+
+def _settle_ties(model: Any) -> None:
     """Tied weights were stored apart. Copies of a table become one again, but a head was rounded in its own way."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     tables: dict[str, list[str]] = {}

@@ -1,6 +1,5 @@
-"""Loads an int8 folder of optimum-intel 1.x as one of our quantized models."""
+"""Loads an int8 folder of optimum-intel 1.x as one of our quantized models, and any other state dict."""
 
-import copy
 import json
 import re
 import shlex
@@ -11,83 +10,79 @@ import torch
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoint.foreign.optimum_intel_1 import OldWeights, read_old_weights
-from ..checkpoint.pickles import UnsupportedFile, read_state
-from ..checkpoint.provenance import note_unused
+from ..checkpoint.limits import check_size
+from ..checkpoint.pickles import blaming_files, read_state
 from ..checkpoint.report import LayerRecord, Report
-from ..checkpoint.weight_files import renamer, spellings
+from ..checkpoint.weight_files import match_names, renamer, spellings
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..conversion.int8.group import WORDS
 from ..conversion.sites import NARROWEST_TABLE, Site, find_sites
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import finish_quantized
 from ..kernels.backends import pack
-from ..nn.layers import find_holder, install, parameters_with_names
 from ..nn.tensor import MatrixTensor
 from ..notices import say_once
 from ..weight import Rounding, is_finite
-from .assembly import Build, build_with_blanks, settle_ties
+from .architecture import build_empty
+from .assembly import assemble
+from .classify import SavedModel
 
 METHOD = "Neural Compressor"
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-def load_old(name: str, path: Path, config: Any, build: Build, hub_options: dict[str, Any]) -> Any:
-    try:
+def load_pickle(saved: SavedModel) -> Any:
+    name, path, (config, options) = saved.name, saved.file.path, saved.config_with_options()
+    if not saved.architecture:
+        raise ValueError(f"{path.name} of {name} can't be loaded into a model that brings its own code.")
+    command = _command(name, path)
+    with blaming_files(name, "loaded", f" Make it anew: {command}"):
         old = read_old_weights(read_state(path))
-    except UnsupportedFile as error:
-        raise ValueError(f"{name} can't be loaded: {error}. Make it anew: {_command(name, path)}") from error
-    except ValueError as error:
-        raise ValueError(f"{name} is damaged: {error}.") from error
-    quantized = old.linears | old.tables
     if config.dtype == torch.int8 and old.approach is None:
-        raise ValueError(f"{name} is int8, but {path.name} has no recipe. Make it anew: {_command(name, path)}")
-
-    config = copy.deepcopy(config)
+        raise ValueError(f"{name} is int8, but {path.name} has no recipe. Make it anew: {command}")
     for leftover in ("backend", "framework", "torchscript"):
         vars(config).pop(leftover, None)
     if old.approach:
         config.dtype = torch.float32
-    shapes = {key: (each.outputs, each.inputs) for key, each in quantized.items()}
-    model = build_with_blanks(name, config, old.floats, shapes, build, hub_options)
-    report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
-    _install_all(name, model, old)
+
+    empty = build_empty(saved.architecture, config)
+    with blaming_files(name, "loaded"):
+        floats, weights = _pack(old)
+        check_size(empty, sum(tensor.numel() for tensor in (floats | weights).values()), set())
+        _check_depth(empty, weights)
+    model = assemble(saved, saved.architecture, config, floats, weights, **options)
     for key, parameter in model.named_parameters():
         if not isinstance(parameter, MatrixTensor) and not is_finite(parameter.detach()):
             raise ValueError(f"{name} is damaged: {key} holds NaN or infinity, or is quantized in an unknown way.")
     if not any(isinstance(parameter, MatrixTensor) for parameter in model.parameters()):
         if old.approach:
-            say_once(f"{name} has no int8 layer, and runs as float32. To quantize it: {_command(name, path)}")
+            say_once(f"{name} has no int8 layer, and runs as float32. To quantize it: {command}")
         return model
-    report.layers = [_record(site, old.is_static) for site in find_sites(model, convolutions=True)]
-    approach = "static" if old.is_static else "dynamic"
-    return finish_quantized(
-        model, PostTrainingQuantConfig(approach=approach), report, find_tokenizer(name, **hub_options)
-    )
+    layers = [_record(site, old.is_static) for site in find_sites(model, convolutions=True)]
+    report = Report(model.dtype.itemsize * model.num_parameters(), layers)
+    wanted = PostTrainingQuantConfig(approach="static" if old.is_static else "dynamic")
+    return finish_quantized(model, wanted, report, find_tokenizer(name, **saved.hub_options))
 
 
-def _install_all(source: str, model: Any, old: OldWeights) -> None:
-    own = {name: names for _, names in parameters_with_names(model) for name in names}
-    rename = renamer(model)
-    matched, kinds = {}, {NUMBER.sub("", name) for name in own}
-    for stored_name in old.linears | old.tables:
-        names = spellings(model, rename(stored_name))
-        if name := next((each for each in names if each in own), None):
-            matched[name] = stored_name
-        elif any(NUMBER.sub("", each) in kinds for each in names):
-            raise ValueError(f"{source} is damaged: it stores {stored_name}, but config.json has fewer layers.")
-        else:  # A head of another task.
-            note_unused(model, [stored_name])
-    for name, stored_name in matched.items():
-        holders = [find_holder(model, each) for each in own[name] if each == name or each not in matched]
-        if (table := old.tables.get(stored_name)) is None:
-            weight = old.linears[stored_name]
-            rounding = Rounding.TOKEN if weight.input_scales.scale is None else Rounding.STATIC
-            install(MatrixTensor([pack(weight, rounding=rounding)], model.dtype), holders)
-        elif table.inputs < NARROWEST_TABLE:
-            install(table.dequantize().to(model.dtype), holders)
+def _pack(old: OldWeights) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The float tensors, and the packed ones."""
+    floats, matrices = dict(old.floats), {}
+    for key, weight in old.linears.items():
+        matrices[key] = pack(weight, rounding=Rounding.TOKEN if weight.input_scales.scale is None else Rounding.STATIC)
+    for key, table in old.tables.items():
+        if table.inputs < NARROWEST_TABLE:
+            floats[key] = table.dequantize()
         else:
-            install(MatrixTensor([pack(table, is_table=True)], model.dtype), holders)
-    settle_ties(model)
+            matrices[key] = pack(table, is_table=True)
+    return floats, {key: MatrixTensor([matrix], torch.float32) for key, matrix in matrices.items()}
+
+
+def _check_depth(empty: Any, weights: dict[str, torch.Tensor]) -> None:
+    """A weight that has no place is a head of another task, unless the model has its like in another layer."""
+    kinds, rename = {NUMBER.sub("", name) for name in empty.state_dict()}, renamer(empty)
+    for key in sorted(weights.keys() - match_names(empty, weights).keys()):
+        if any(NUMBER.sub("", name) in kinds for name in spellings(empty, rename(key))):
+            raise ValueError(f"it stores {key}, but config.json has fewer layers")
 
 
 def _record(site: Site, is_static: bool) -> LayerRecord:
@@ -103,7 +98,7 @@ def _record(site: Site, is_static: bool) -> LayerRecord:
 def _command(name: str, path: Path) -> str:
     try:  # Reading a config replaces the name that is in its file.
         source = json.loads(path.with_name(CONFIG_NAME).read_bytes())["_name_or_path"]
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         source = None
     source = source if isinstance(source, str) and source not in ("", name) else "FLOAT_MODEL"
     return f"optimum-cli inc quantize -m {shlex.quote(source)} -o NEW_FOLDER"

@@ -9,7 +9,8 @@ from transformers import AutoModelForSequenceClassification
 from ...configuration.workflow import Workflow
 from ...conversion.errors import check_float_config
 from ...data.tokenizer import find_tokenizer
-from ...loading.load import load_model, read_config
+from ...loading.config import read_config
+from ...loading.load import load_model
 from .labels import Labels
 
 
