@@ -21,8 +21,7 @@ _USUAL_KEYWORDS = (
 class INCModel:
     """`from_pretrained` and the constructor return the Transformers model itself, so all that takes one takes it."""
 
-    auto_model_class: Any = transformers.AutoModel
-    export_feature = "feature-extraction"
+    auto_model_class, export_feature = LOADERS["INCModel"]
 
     def __new__(
         cls,
@@ -84,61 +83,47 @@ class INCModel:
 
 
 class INCModelForCausalLM(INCModel):
-    auto_model_class = transformers.AutoModelForCausalLM
-    export_feature = "text-generation"
+    auto_model_class, export_feature = LOADERS["INCModelForCausalLM"]
 
 
 class INCModelForSeq2SeqLM(INCModel):
-    auto_model_class = transformers.AutoModelForSeq2SeqLM
-    export_feature = "text2text-generation"
+    auto_model_class, export_feature = LOADERS["INCModelForSeq2SeqLM"]
 
 
 class INCModelForVision2Seq(INCModel):
-    auto_model_class = transformers.AutoModelForImageTextToText
-    export_feature = "image-to-text"
+    auto_model_class, export_feature = LOADERS["INCModelForVision2Seq"]
 
 
 class INCModelForSequenceClassification(INCModel):
-    auto_model_class = transformers.AutoModelForSequenceClassification
-    export_feature = "text-classification"
+    auto_model_class, export_feature = LOADERS["INCModelForSequenceClassification"]
 
 
 class INCModelForTokenClassification(INCModel):
-    auto_model_class = transformers.AutoModelForTokenClassification
-    export_feature = "token-classification"
+    auto_model_class, export_feature = LOADERS["INCModelForTokenClassification"]
 
 
 class INCModelForQuestionAnswering(INCModel):
-    auto_model_class = transformers.AutoModelForQuestionAnswering
-    export_feature = "question-answering"
+    auto_model_class, export_feature = LOADERS["INCModelForQuestionAnswering"]
 
 
 class INCModelForMaskedLM(INCModel):
-    auto_model_class = transformers.AutoModelForMaskedLM
-    export_feature = "fill-mask"
+    auto_model_class, export_feature = LOADERS["INCModelForMaskedLM"]
 
 
 class INCModelForMultipleChoice(INCModel):
-    auto_model_class = transformers.AutoModelForMultipleChoice
-    export_feature = "multiple-choice"
+    auto_model_class, export_feature = LOADERS["INCModelForMultipleChoice"]
 
 
 class INCModelForImageClassification(INCModel):
-    auto_model_class = transformers.AutoModelForImageClassification
-    export_feature = "image-classification"
+    auto_model_class, export_feature = LOADERS["INCModelForImageClassification"]
 
 
 class INCModelForSpeechSeq2Seq(INCModel):
-    auto_model_class = transformers.AutoModelForSpeechSeq2Seq
-    export_feature = "automatic-speech-recognition"
+    auto_model_class, export_feature = LOADERS["INCModelForSpeechSeq2Seq"]
 
 
 class INCModelForCTC(INCModel):
-    auto_model_class = transformers.AutoModelForCTC
-    export_feature = "automatic-speech-recognition"
-
-
-LOADERS.extend([INCModel, *INCModel.__subclasses__()])
+    auto_model_class, export_feature = LOADERS["INCModelForCTC"]
 
 
 def _check_same_config(given: Any, own: Any) -> None:

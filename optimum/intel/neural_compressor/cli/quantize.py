@@ -67,7 +67,7 @@ def _run(args: Namespace, source: Source) -> None:
         print("Error against float is measured for causal language models only.")
         name, imports = type(model).__name__, "import optimum.intel.neural_compressor, then"
         if loader := loader_of(model):
-            name, imports = loader.__name__, f"from optimum.intel import {loader.__name__};"
+            name, imports = loader, f"from optimum.intel import {loader};"
         trust = ", trust_remote_code=True" if args.trust_remote_code else ""
         print(f"Load it: {imports} {name}.from_pretrained({args.output!r}{trust})")
 

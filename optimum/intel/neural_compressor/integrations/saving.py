@@ -82,7 +82,7 @@ def write_model(model: Any, draft: Draft, max_shard_size: int | str | None = Non
 
 def card_notes(model: Any) -> dict[str, Any]:
     """What a model's card says that its files don't."""
-    loader = getattr(loader_of(model), "__name__", None) or model._auto_class or type(model).__name__
+    loader = loader_of(model) or model._auto_class or type(model).__name__
     has_own_code, tags = bool(model._auto_class), list(model.model_tags or ())
     return {"origin": find_origin(Source.of(model)), "loader": loader, "has_own_code": has_own_code, "tags": tags}
 
