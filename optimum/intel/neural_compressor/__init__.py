@@ -21,7 +21,7 @@ from .configuration.inc_config import INCConfig
 from .configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from .configuration.pruning import WeightPruningConfig
 from .configuration.weight_only import INCWeightQuantizationConfig
-from .integrations import hf_quantizer as _auto
+from .integrations.patches import apply_patches as _apply_patches
 from .integrations.saving import save_low_bit
 from .modeling import (
     INCModel,
@@ -94,4 +94,4 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)
 
 
-_auto.register()
+_apply_patches()

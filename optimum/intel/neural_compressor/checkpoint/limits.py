@@ -1,9 +1,8 @@
 """Refusing a config.json that is absurd, before it takes time or memory. docs/format.md states the limits."""
 
 import re
+from collections.abc import Callable
 from typing import Any
-
-from transformers import PreTrainedConfig
 
 from .manifest import QUANT_METHOD, is_ours
 
@@ -50,16 +49,11 @@ def check_size(model: Any, stored_values: int, skipped: set[str]) -> None:
         )
 
 
-def register() -> None:
-    """For our folders in Transformers' own classes, which have no hook before the config is made."""
-    stock_from_dict = PreTrainedConfig.from_dict.__func__  # type: ignore[attr-defined]
-
-    def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        if is_ours(config_dict.get("quantization_config")):
-            try:
-                check_settings(config_dict)
-            except ValueError as error:
-                raise ValueError(f"config.json is damaged: {error}.") from None
-        return stock_from_dict(cls, config_dict, **kwargs)
-
-    PreTrainedConfig.from_dict = classmethod(from_dict)  # type: ignore[assignment]
+def from_dict(stock: Callable[..., Any], config_dict: dict[str, Any], **kwargs: Any) -> Any:
+    """For our folders in Transformers' own classes."""
+    if is_ours(config_dict.get("quantization_config")):
+        try:
+            check_settings(config_dict)
+        except ValueError as error:
+            raise ValueError(f"config.json is damaged: {error}.") from None
+    return stock(config_dict, **kwargs)

@@ -4,12 +4,11 @@ Transformers alone builds the full widths, finds that the stored tensors have ot
 """
 
 import copy
-import functools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from ..nn.bundles import CHANNELS, HEADS, Bundle, find_bundles, find_layers, head_size
 
@@ -60,17 +59,11 @@ def narrow(model: Any) -> None:
             bundle.keep(torch.arange(units, device="cpu"))
 
 
-def register() -> None:
-    """Every model ends its constructor with `post_init`, so every way of loading gets the right shapes."""
-    stock_post_init = PreTrainedModel.post_init
-
-    @functools.wraps(stock_post_init)
-    def post_init(self: Any) -> None:
-        if hasattr(self.config, WIDTHS_KEY):
-            narrow(self)
-        stock_post_init(self)
-
-    PreTrainedModel.post_init = post_init
+def post_init(stock: Callable[[Any], None], model: Any) -> None:
+    """Every model ends its constructor with it, so every way of loading gets the right shapes."""
+    if hasattr(model.config, WIDTHS_KEY):
+        narrow(model)
+    stock(model)
 
 
 def _in_plain_terms(config: Any, bundle: Bundle, units: int) -> dict[str, int]:

@@ -1,14 +1,11 @@
 """What Transformers knows while it loads a model, and then forgets: its options, and the weights it did not use."""
 
-import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from transformers import PreTrainedModel
 
 from ..model_files import IN_HUB_CACHE, Source
 from ..notices import say_once
@@ -54,32 +51,24 @@ def name_unused_weights(model: Any) -> list[LayerRecord]:
     return [LayerRecord(name, "left out", note=cause) for name in names]
 
 
-def register() -> None:
+def from_pretrained(stock: Callable[..., Any], pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
     """For float models too, since any of them may be quantized later."""
-    stock_from_pretrained = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
-    stock_adjust = PreTrainedModel._adjust_missing_and_unexpected_keys
+    source = Source.given(pretrained_model_name_or_path or "", kwargs)
+    earlier = _loading.set(source)
+    try:
+        loaded = stock(pretrained_model_name_or_path, *args, **kwargs)
+    finally:
+        _loading.reset(earlier)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if source.name and model.name_or_path == str(pretrained_model_name_or_path):  # Not so for an adapter's base.
+        source.remember(model)
+    return loaded
 
-    @functools.wraps(stock_from_pretrained)
-    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        source = Source.given(pretrained_model_name_or_path or "", kwargs)
-        earlier = _loading.set(source)
-        try:
-            loaded = stock_from_pretrained(cls, pretrained_model_name_or_path, *args, **kwargs)
-        finally:
-            _loading.reset(earlier)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if source.name and model.name_or_path == str(pretrained_model_name_or_path):  # Not so for an adapter's base.
-            source.remember(model)
-        return loaded
 
-    @functools.wraps(stock_adjust)
-    def adjust(self: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
-        # Here, before Transformers strikes out those that it keeps silent about.
-        note_unused(self, loading_info.unexpected_keys)
-        return stock_adjust(self, loading_info, *args, **kwargs)
-
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
-    PreTrainedModel._adjust_missing_and_unexpected_keys = adjust  # type: ignore[method-assign]
+def adjust_keys(stock: Callable[..., Any], model: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before Transformers strikes out those that it keeps silent about."""
+    note_unused(model, loading_info.unexpected_keys)
+    return stock(model, loading_info, *args, **kwargs)
 
 
 def _briefly(names: Iterable[str], most: int = 8) -> list[str]:

@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
+from transformers.quantizers import AutoQuantizationConfig, HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from _optimum_inc_hook import after_import
-
-from ..checkpoint import limits, narrowing, provenance
+from ..checkpoint import provenance
 from ..checkpoint.card import read_notes
 from ..checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours
 from ..checkpoint.reader import Reader
@@ -37,13 +35,11 @@ from ..data.tokenizer import require_tokenizer, tokenizer_beside
 from ..kernels.backends import staging
 from ..kernels.devices import CPU
 from ..model_files import Source
-from ..nn.compiling import refuse_exported_experts, spare_packed_weights
 from ..nn.layers import memory_footprint
 from ..nn.placement import Placement, place
 from ..runtime.attach import attach
 from .peft.tensors import load_adapter
 from .peft.vocabulary import resize_token_embeddings
-from .peft.wrapping import wrap_peft
 from .saving import METHOD, push_to_hub, save_low_bit
 
 
@@ -61,6 +57,7 @@ class SavedConfig(QuantizationConfigMixin):
         return self.description.get(key, default)
 
 
+@register_quantizer(METHOD)
 class INCHfQuantizer(HfQuantizer):
     """Transformers' hooks around loading. It also stays on the model, with what saving needs."""
 
@@ -198,32 +195,17 @@ def _equip(model: Any, quantizer: INCHfQuantizer, config: Any, report: Report | 
     attach(model)
 
 
-def register() -> None:
-    """Transformers picks a quantizer by `quant_method` alone, which is not enough in two places.
+def config_from_dict(stock: Callable[..., Any], quantization_config_dict: dict[str, Any]) -> Any:
+    return (SavedConfig if is_ours(quantization_config_dict) else stock)(quantization_config_dict)
 
-    Our folders say "compressed-tensors", so that they also load without us, and our configs say "rtn" or "gptq",
-    as programs expect. Everybody else's go the usual way.
-    """
-    limits.register()
-    narrowing.register()
-    provenance.register()
-    after_import("peft", wrap_peft)
-    after_import("torch._dynamo.variables.builder", spare_packed_weights)
-    after_import("torch.export._trace", refuse_exported_experts)
-    register_quantization_config(METHOD)(INCWeightQuantizationConfig)
-    register_quantizer(METHOD)(INCHfQuantizer)
-    stock_from_dict, stock_from_config = AutoQuantizationConfig.from_dict, AutoHfQuantizer.from_config
 
-    def from_dict(quantization_config_dict: dict[str, Any]) -> Any:
-        return (SavedConfig if is_ours(quantization_config_dict) else stock_from_dict)(quantization_config_dict)
+def quantizer_from_config(stock: Callable[..., Any], quantization_config: Any, **kwargs: Any) -> Any:
+    if isinstance(quantization_config, dict):
+        quantization_config = AutoQuantizationConfig.from_dict(quantization_config)
+    ours = INCWeightQuantizationConfig, PostTrainingQuantConfig
+    if isinstance(quantization_config, ours) or is_neural_compressors(quantization_config):
+        return INCHfQuantizer(check_config(quantization_config), **kwargs)
+    return stock(quantization_config, **kwargs)
 
-    def from_config(quantization_config: Any, **kwargs: Any) -> Any:
-        if isinstance(quantization_config, dict):
-            quantization_config = from_dict(quantization_config)
-        ours = INCWeightQuantizationConfig, PostTrainingQuantConfig
-        if isinstance(quantization_config, ours) or is_neural_compressors(quantization_config):
-            return INCHfQuantizer(check_config(quantization_config), **kwargs)
-        return stock_from_config(quantization_config, **kwargs)
 
-    AutoQuantizationConfig.from_dict = staticmethod(from_dict)
-    AutoHfQuantizer.from_config = staticmethod(from_config)
+register_quantization_config(METHOD)(INCWeightQuantizationConfig)

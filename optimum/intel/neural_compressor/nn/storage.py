@@ -4,8 +4,6 @@ from typing import Any, NoReturn
 
 import torch
 
-_aten = torch.library.Library("aten", "IMPL")
-
 
 def refuse_memory(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
@@ -19,16 +17,3 @@ class NoStorage(torch.UntypedStorage):
 
     data_ptr = share_memory_ = copy_ = fill_ = resize_ = clone = cpu = tolist = refuse_memory
     __getitem__ = __setitem__ = __reduce__ = refuse_memory
-
-
-def guard_data_assignment(packed: type) -> None:
-    """`plain.data = weight` asks neither tensor's class, but only this op, before `plain` takes the null pointer."""
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def is_compatible(tensor: torch.Tensor, new: torch.Tensor) -> bool:
-        if isinstance(new, packed) and not isinstance(tensor, packed):
-            raise RuntimeError("A float tensor can't take a quantized weight as its data: give it weight.dequantize().")
-        return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, tensor, new)
-
-    # Only subclasses and modes have this key.
-    _aten.impl(op, is_compatible, "PythonTLSSnapshot")

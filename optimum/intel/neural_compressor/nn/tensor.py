@@ -16,7 +16,7 @@ from ..kernels.devices import find_device
 from ..kernels.matrix import Matrix, as_filters
 from ..kernels.pickling import rebuild
 from .products import PRODUCTS
-from .storage import NoStorage, guard_data_assignment, refuse_memory
+from .storage import NoStorage, refuse_memory
 from .views import ReadOnlyTensor, refuse_change, run_on_floats
 
 Tensor = torch.Tensor
@@ -138,7 +138,6 @@ class MatrixTensor(Tensor):
 
 _OF_STORAGE = ("base", "storage_id", "why_fixed", "_no_storage")
 torch.serialization.add_safe_globals([MatrixTensor, rebuild])
-guard_data_assignment(MatrixTensor)
 
 
 def refuse_graph(tracer: str) -> NoReturn:
