@@ -1,4 +1,4 @@
-# docs/xpu-ci.md describes this job. Its logic is in ci/.
+# docs/contributing.md describes this job. Its logic is in ci/.
 name: Transformers on XPU
 
 on:

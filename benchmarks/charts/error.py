@@ -17,7 +17,7 @@ SERIES = {
 
 
 def read(docs: Path) -> list[Row]:
-    rows = [row for row in read_table(docs / "methods.md", "Method | Bits") if row["Size, MB"]]
+    rows = [row for row in read_table(docs / "benchmarks.md", "Method | Bits") if row["Size, MB"]]
     kept = ("Method", "Bits", "Size, MB", "KL")
     return [{key: row[key] for key in kept} for row in rows if row["Method"].startswith(tuple(SERIES))]
 

@@ -1,3 +1,4 @@
+import re
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -25,6 +26,15 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_the_readme_links_to_every_page():
     linked = {ROOT / urlsplit(link).path for link in links(PAGES[0])}
     assert [page.name for page in PAGES[1:] if page not in linked] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("optimum", "csrc", "benchmarks", "examples", "ci", "tests", ".github")
+    files = [path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".h", ".yml")]
+    own = [path for path in files if not path.is_relative_to(ROOT / "benchmarks" / "work")]
+    named = {name for path in own for name in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
+    assert "docs/format.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_a_missing_file_picture_or_heading_is_found(tmp_path):

@@ -39,7 +39,7 @@ PROBE_PROMPT, PROBE_STEPS = "a photograph of a red house beside a lake", 2
 
 
 class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
-    """docs/diffusion.md describes it."""
+    """docs/int8.md describes it."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:

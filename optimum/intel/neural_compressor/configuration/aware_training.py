@@ -16,7 +16,7 @@ SHARED = (
 
 @checks_keywords
 class QuantizationAwareTrainingConfig:
-    """Int8 weights and activations, for `INCTrainer`. docs/aware-training.md describes each argument."""
+    """Int8 weights and activations, for `INCTrainer`. docs/training.md describes each argument."""
 
     approach = INCQuantizationMode.AWARE_TRAINING.value
 

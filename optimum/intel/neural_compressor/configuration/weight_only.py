@@ -56,7 +56,7 @@ class _Count(_Defaulted):
 
 @checks_keywords
 class INCWeightQuantizationConfig(QuantizationConfigMixin):
-    """How to quantize a model's weights. docs/api.md describes each argument."""
+    """How to quantize a model's weights. docs/quantizing.md describes each argument."""
 
     bits, group_size, embedding_bits, num_samples, batch_size, seq_len, seed = (_Count() for _ in range(7))
     block_size, iters, gradient_accumulate_steps = (_Count() for _ in range(3))

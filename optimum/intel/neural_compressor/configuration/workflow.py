@@ -40,7 +40,7 @@ ALWAYS_USED = ("per_device_eval_batch_size", "seed", "use_cpu", "disable_tqdm", 
 
 @dataclass
 class Workflow:
-    """docs/recipes.md describes each key."""
+    """docs/training.md describes each key."""
 
     model_name_or_path: str = ""
     output_dir: str = ""

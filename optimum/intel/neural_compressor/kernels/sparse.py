@@ -17,7 +17,7 @@ from .native import is_traced, needs_gradient
 BLOCK_OUTPUTS = QUAD = 4
 INDEX_BYTES = 2 * QUAD
 MOST_INPUTS = 1 << 15
-# The share of blocks that are not zero, up to which this kernel beats the dense one: see docs/architecture.md.
+# The share of blocks that are not zero, up to which this kernel beats the dense one: see docs/benchmarks.md.
 MOST_DENSITY = 0.3
 
 # The op is given a key, since checking a matrix's indices would take longer than its product.
