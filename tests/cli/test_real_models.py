@@ -34,7 +34,7 @@ def test_gpt2_stays_close_to_float_at_8_bits(embedding_bits, most_kl, most_bytes
 
 
 def test_smollm2_answers_a_question_at_4_bits(inc, monkeypatch):
-    monkeypatch.setattr("optimum.intel.neural_compressor.evaluation.first_look.LENGTH", 8)
+    monkeypatch.setattr("optimum.intel.neural_compressor.evaluation.quick_check.LENGTH", 8)
     result = inc("quantize", "-m", SMOL, "-o", "smol", "--method", "rtn", "--group-size", 32)
     assert "4 bits, groups of 32" in result.out
     assert (

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_team.py: `-m tests.conversion.ranks FOLDER`."""
+"""Run under torchrun by test_ranks.py: `-m tests.conversion.ranks FOLDER`."""
 
 import json
 import os

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModel
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
-from optimum.intel.neural_compressor.conversion import sites
+from optimum.intel.neural_compressor.conversion.model import targets
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from tests.tiny import logits_of, tiny_model
 
@@ -58,9 +58,9 @@ def test_ctrl_c_leaves_the_model_as_it_was(options, model_type, monkeypatch):
             raise KeyboardInterrupt
         return pack(*args, **kwargs)
 
-    model, pack, calls = tiny_model(model_type).bfloat16().train(), sites.pack, iter(range(999))
+    model, pack, calls = tiny_model(model_type).bfloat16().train(), targets.pack, iter(range(999))
     before = state()
-    monkeypatch.setattr(sites, "pack", pack_a_few)
+    monkeypatch.setattr(targets, "pack", pack_a_few)
     with pytest.raises(KeyboardInterrupt):
         convert_to_quantized_model(model, INCWeightQuantizationConfig(**options))
     assert state() == before

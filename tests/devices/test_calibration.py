@@ -15,7 +15,7 @@ from optimum.intel.neural_compressor import (
     convert_to_quantized_model,
 )
 from optimum.intel.neural_compressor.algorithms.hessian import Hessian
-from optimum.intel.neural_compressor.conversion.shuttle import Shuttle
+from optimum.intel.neural_compressor.conversion.offload.device import Shuttle
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 pytestmark = pytest.mark.usefixtures("general_path")

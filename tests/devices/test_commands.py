@@ -13,7 +13,7 @@ from tests.cli.conftest import inc  # noqa: F401
 def test_a_model_writes_its_own_text_there_and_then_answers_and_is_timed_there(gpu, inc, float_folder, monkeypatch):  # noqa: F811
     gathered, used, add, linear = set(), set(), Hessian.add_as_given, GpuMatrix.linear
     monkeypatch.setattr(Hessian, "add_as_given", lambda self, x: (gathered.add(x.device), add(self, x)))
-    monkeypatch.setattr("optimum.intel.neural_compressor.evaluation.first_look.LENGTH", 4)
+    monkeypatch.setattr("optimum.intel.neural_compressor.evaluation.quick_check.LENGTH", 4)
     text = "--num-samples", 2, "--seq-len", 8
     result = inc("quantize", "-m", float_folder, "-o", "out", "--bits", 4, *text, "--device", gpu)
     assert not result.code and gathered == {gpu}

@@ -24,7 +24,7 @@ from .configuration.int8_recipe import Int8Recipe
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
 from .conversion.int8.convert import quantize_int8
-from .conversion.state import give_own_config
+from .conversion.model.state import give_own_config
 from .integrations.hf_quantizer import finish_quantized
 from .loading.diffusers import COMPONENTS, diffusers, load_pipeline
 from .model_files import Source

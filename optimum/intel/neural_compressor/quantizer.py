@@ -18,15 +18,15 @@ from .checkpoint.sizes import expected_bytes
 from .configuration.names import checks_keywords, nearest, suggests_keywords
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
+from .conversion.checks import check_float_model, check_float_weights
 from .conversion.configs import check_config, on_device
-from .conversion.errors import check_float_model, check_float_weights
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.int8.convert import quantize_int8
-from .conversion.journal import resumable
-from .conversion.stored import compute_in_float32
-from .conversion.team import current_team
+from .conversion.offload.disk import compute_in_float32
+from .conversion.ranks import current_team
+from .conversion.resume.journal import resumable
 from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
-from .evaluation.first_look import is_language_model, note_error
+from .evaluation.quick_check import is_language_model, note_error
 from .integrations.hf_quantizer import quantize_in_place
 from .integrations.saving import save_low_bit
 from .integrations.tasks import check_task

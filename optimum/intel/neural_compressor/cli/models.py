@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..checkpoint.weight_files import find_weight_file
-from ..conversion.errors import check_float_config
-from ..evaluation.first_look import is_language_model
+from ..conversion.checks import check_float_config
+from ..evaluation.quick_check import is_language_model
 from ..kernels.devices import CPU
 from ..loading.architecture import saved_class
 from ..loading.config import read_config

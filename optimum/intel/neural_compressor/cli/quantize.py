@@ -11,13 +11,13 @@ from ..checkpoint.ownership import check_output
 from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
-from ..conversion.errors import check_float_config
-from ..conversion.journal import resumable, scratch_folder
-from ..conversion.stored import compute_in_float32
-from ..conversion.team import current_team
+from ..conversion.checks import check_float_config
+from ..conversion.offload.disk import compute_in_float32
+from ..conversion.ranks import current_team
+from ..conversion.resume.journal import resumable, scratch_folder
 from ..data.tokenizer import find_tokenizer
 from ..data.windows import token_windows
-from ..evaluation.first_look import is_language_model, note_error
+from ..evaluation.quick_check import is_language_model, note_error
 from ..integrations.tasks import classes_for, loader_of
 from ..kernels.devices import find_device
 from ..loading.architecture import build_empty, saved_class

@@ -12,12 +12,12 @@ from ..algorithms.sensitivity import Sensitivity
 from ..checkpoint.sizes import entry_bytes, weight_bytes
 from ..configuration.recipe import Method, Recipe
 from ..weight import BITS, WHOLE_ROW, Rounding, Scheme
-from .errors import naming
-from .gradients import backpropagate
-from .journal import Journal, Tensors
-from .selection import overridden, wanted_scheme
-from .sites import Site
-from .team import Team
+from .calibration.gradients import backpropagate
+from .checks import naming
+from .model.selection import overridden, wanted_scheme
+from .model.targets import Site
+from .ranks import Team
+from .resume.journal import Journal, Tensors
 
 GROUP_SIZES = (32, 64, 128, 192, 256)
 # Costs are sums over very many weights, so little text is enough. Short windows keep the backward pass small.

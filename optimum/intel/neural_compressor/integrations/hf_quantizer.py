@@ -23,14 +23,14 @@ from ..configuration.compat.neural_compressor_torch import is_neural_compressors
 from ..configuration.inc_config import INCConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
-from ..conversion.buffers import compute_buffers_anew
+from ..conversion.checks import check_float_model
 from ..conversion.configs import check_config, config_from_options, on_device
-from ..conversion.convert import quantize_model
-from ..conversion.errors import check_float_model
 from ..conversion.int8.convert import quantize_int8
-from ..conversion.int8.group import STATIC_WORDS
-from ..conversion.state import undone_on_error
-from ..conversion.stored import ON_DISK, read_on_demand
+from ..conversion.int8.input_group import STATIC_WORDS
+from ..conversion.model.buffers import compute_buffers_anew
+from ..conversion.model.state import undone_on_error
+from ..conversion.offload.disk import ON_DISK, read_on_demand
+from ..conversion.weight_only import quantize_model
 from ..data.tokenizer import require_tokenizer, tokenizer_beside
 from ..kernels.backends import staging
 from ..kernels.devices import CPU

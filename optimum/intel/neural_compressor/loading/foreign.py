@@ -16,9 +16,9 @@ from ..checkpoint.report import LayerRecord, Report
 from ..configuration.imported import IMPORT_OPTIONS, ImportedConfig
 from ..configuration.recipe import FLOAT_BITS
 from ..configuration.values import FLOAT_NAMES, read_dtype_name
-from ..conversion.embeddings import round_embeddings
-from ..conversion.sites import Site, find_sites
-from ..conversion.state import cast
+from ..conversion.methods.embeddings import round_embeddings
+from ..conversion.model.state import cast
+from ..conversion.model.targets import Site, find_sites
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import finish_quantized
 from ..nn.tensor import MatrixTensor

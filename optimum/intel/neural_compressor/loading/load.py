@@ -11,11 +11,11 @@ from ..checkpoint.checksums import Verification
 from ..configuration.inc_config import INCConfig
 from ..configuration.recipe import Method
 from ..configuration.weight_only import INCWeightQuantizationConfig
+from ..conversion.checks import check_float_config
 from ..conversion.configs import check_config, on_device
-from ..conversion.errors import check_float_config
-from ..conversion.journal import scratch_folder
-from ..conversion.stored import ON_DISK, is_memory_short, read_on_demand
-from ..conversion.team import current_team
+from ..conversion.offload.disk import ON_DISK, is_memory_short, read_on_demand
+from ..conversion.ranks import current_team
+from ..conversion.resume.journal import scratch_folder
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import quantize_in_place
 from ..integrations.peft.fit import check_fits

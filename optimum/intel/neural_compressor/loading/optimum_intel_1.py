@@ -15,8 +15,8 @@ from ..checkpoint.pickles import blaming_files, read_state
 from ..checkpoint.report import LayerRecord, Report
 from ..checkpoint.weight_files import match_names, renamer, spellings
 from ..configuration.post_training import PostTrainingQuantConfig
-from ..conversion.int8.group import WORDS
-from ..conversion.sites import NARROWEST_TABLE, Site, find_sites
+from ..conversion.int8.input_group import WORDS
+from ..conversion.model.targets import NARROWEST_TABLE, Site, find_sites
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import finish_quantized
 from ..kernels.backends import pack

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...data.columns import UnusedColumns
 from ...data.tokenizer import context_length
 from ...notices import say_once
-from .raw import Preparer, named_rows
+from .preprocessing import Preparer, named_rows
 
 # Of a source that has no length, unless calibration_sampling_size says otherwise.
 USUAL_SAMPLES = 100

@@ -8,8 +8,8 @@ from torch import nn
 from ...configuration.int8_recipe import DEFAULT_ALPHAS, Int8Recipe
 from ...configuration.op_rules import LayerSettings, resolve
 from ...weight import Rounding
-from ..sites import Site
-from .group import Group, Level
+from ..model.targets import Site
+from .input_group import Group, Level
 
 LADDER: list[Level] = [Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None]
 FEWEST_OUTPUTS = 16

@@ -14,13 +14,13 @@ from ...configuration.criteria import AccuracyCriterion, TuningCriterion
 from ...configuration.int8_recipe import Int8Recipe
 from ...nn.layers import run_experts_one_by_one
 from ...weight import Rounding
-from ..errors import check_float_weights
-from ..probe import probe
-from ..shuttle import Shuttle
-from ..sites import Site, find_sites
-from ..state import Snapshot, cast, give_own_config, relocate, undone_on_error
+from ..checks import check_float_weights
+from ..model.probe import probe
+from ..model.state import Snapshot, cast, give_own_config, relocate, undone_on_error
+from ..model.targets import Site, find_sites
+from ..offload.device import Shuttle
 from .choice import avoid_ruin, is_causal, make_group, read_settings
-from .group import Group
+from .input_group import Group
 from .observe import observe
 from .sinks import spare_unstable_sinks
 from .tuning import Tuner

@@ -9,8 +9,8 @@ from torch import nn
 
 from ...algorithms.observers import Histogram
 from ...weight import Rounding
-from ..sites import Site
-from .group import Group
+from ..model.targets import Site
+from .input_group import Group
 from .padding import Padding
 
 

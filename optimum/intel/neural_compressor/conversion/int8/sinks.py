@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from ...nn.observed import WatchedMatrix
 from ...notices import say_once
-from ..made_up import text_inputs
-from ..sites import Site
-from ..watched import WatchedMatrix
-from .group import Group
+from ..model.dummy_inputs import text_inputs
+from ..model.targets import Site
+from .input_group import Group
 
 MASSIVE = 30  # times the median norm of a layer's input rows
 JUMP = 4  # A sink has moved if its norm changes by this factor.

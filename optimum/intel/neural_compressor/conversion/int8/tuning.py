@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 from ...configuration.int8_recipe import Int8Recipe
 from ...runtime.attach import attached
 from ...weight import Rounding
-from .group import Group, Level
-from .harm import Call, order_of_raising, recording, sensitivities
+from .input_group import Group, Level
+from .sensitivity import Call, order_of_raising, recording, sensitivities
 
 ROW = "{:>5}  {:>6}  {:>7}  {:>9}  {:>5}  {:>10}  {:>7}  {}"
 COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)

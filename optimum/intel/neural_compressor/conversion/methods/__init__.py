@@ -9,9 +9,9 @@ from ...algorithms.hqq import hqq
 from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import Method, Recipe
 from ...weight import QuantizedWeight, Scheme
-from ..block import Block, Solutions
+from ..calibration.block import Block, Solutions
 from .autoround import autoround
-from .best import best
+from .best.solver import best
 from .gptq import gptq_block
 from .scaling import awq, teq
 

@@ -12,10 +12,10 @@ from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import Recipe
 from ...kernels.matrix import Matrix
 from ...weight import QuantizedWeight
-from ..block import Block, Solutions
-from ..errors import naming
-from ..replay import Call
-from ..sites import Site
+from ..calibration.block import Block, Solutions
+from ..calibration.replay import Call
+from ..checks import naming
+from ..model.targets import Site
 
 Values = Callable[[], torch.Tensor]
 

@@ -9,8 +9,8 @@ from ...algorithms.equalize import balance_scales
 from ...algorithms.gptq import GptqOptions, Solver
 from ...configuration.recipe import Recipe
 from ...weight import QuantizedWeight
-from ..block import Block, Inputs, Solutions
-from ..errors import naming
+from ..calibration.block import Block, Inputs, Solutions
+from ..checks import naming
 from .scaling import fold_scales
 
 

@@ -9,9 +9,9 @@ from ...algorithms.equalize import Problem, search_scales, train_scales
 from ...algorithms.rtn import round_to_nearest
 from ...configuration.recipe import AwqOptions, Recipe, TeqOptions
 from ...weight import QuantizedWeight, is_finite
-from ..block import Block, Inputs, Solutions
-from ..errors import naming
-from ..folds import Fold
+from ..calibration.block import Block, Inputs, Solutions
+from ..checks import naming
+from .folds import Fold
 
 
 def awq(block: Block, recipe: Recipe) -> Solutions:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ...algorithms.activations import rounded, static_grid
 from ...conversion.int8.padding import Padding
-from ...conversion.team import current_team
+from ...conversion.ranks import current_team
 from ...weight import InputScales, Rounding
 
 # How far a range moves towards the extremes of each update.

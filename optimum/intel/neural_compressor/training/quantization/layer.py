@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ...checkpoint.report import LayerRecord
-from ...conversion.int8.group import WORDS
-from ...conversion.sites import Site
+from ...conversion.int8.input_group import WORDS
+from ...conversion.model.targets import Site
 from ...kernels.backends import pack
 from ...kernels.matrix import as_filters, as_matrix
 from ...weight import InputScales, Rounding

@@ -12,11 +12,11 @@ from ...checkpoint.report import Report
 from ...configuration.int8_recipe import Int8Recipe
 from ...configuration.op_rules import resolve
 from ...configuration.recipe import Method, Recipe
-from ...conversion.convert import quantize_model
 from ...conversion.int8.batches import USUAL_SAMPLES
 from ...conversion.int8.convert import quantize_int8
-from ...conversion.sites import Site, find_sites
-from ...conversion.state import Snapshot, float_parameters
+from ...conversion.model.state import Snapshot, float_parameters
+from ...conversion.model.targets import Site, find_sites
+from ...conversion.weight_only import quantize_model
 from ...nn.tensor import MatrixTensor
 from ...weight import Rounding
 from ..technique import Run

@@ -8,12 +8,12 @@ import torch
 
 from ...configuration.aware_training import QuantizationAwareTrainingConfig
 from ...configuration.post_training import PostTrainingQuantConfig
+from ...conversion.checks import check_float_model
 from ...conversion.configs import check_config
-from ...conversion.errors import check_float_model
 from ...conversion.int8.choice import is_causal
-from ...conversion.sites import find_sites
-from ...conversion.state import cast
-from ...conversion.team import current_team
+from ...conversion.model.state import cast
+from ...conversion.model.targets import find_sites
+from ...conversion.ranks import current_team
 from ...data.tokenizer import require_tokenizer, tokenizer_beside
 from ...integrations.hf_quantizer import finish_quantized
 from ...kernels.library import SPAN

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ...configuration.workflow import Workflow
-from ...conversion.errors import check_float_config
+from ...conversion.checks import check_float_config
 from ...data.tokenizer import find_tokenizer
 from ...loading.config import read_config
 from ...loading.load import load_model

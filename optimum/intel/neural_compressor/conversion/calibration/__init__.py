@@ -1,0 +1,1 @@
+"""Running text through a model, block by block or forward and back."""

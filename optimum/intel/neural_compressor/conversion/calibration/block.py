@@ -1,0 +1,111 @@
+"""One block of a model, as a method sees it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from ...algorithms.hessian import Hessian
+from ...nn.observed import WatchedMatrix
+from ...weight import QuantizedWeight, Scheme
+from ..methods.best.influence import Influence
+from ..methods.folds import Fold
+from ..model.targets import Site
+from ..offload.heap import trim_heap
+from ..ranks import Team
+from .replay import Call
+
+# What a method yields for each site of a block: a weight for each expert, or None for one that is left to be rounded
+# to nearest. The site is quantized in the model by the time that the method goes on.
+Solutions = Iterator[tuple[Site, list[QuantizedWeight | None]]]
+
+
+@dataclass(eq=False)
+class Inputs:
+    """What some matrices are all given."""
+
+    users: list[tuple[Site, WatchedMatrix]]
+    hessian: torch.Tensor
+
+    @property
+    def work(self) -> float:
+        return len(self.hessian) ** 2 * (len(self.hessian) / 10 + sum(matrix.outputs for _, matrix in self.users))
+
+
+@dataclass
+class Block:
+    module: nn.Module
+    schemes: dict[Site, Scheme]  # Its sites that are to be quantized. They start as float, and watched.
+    calls: list[Call]  # This rank's share of the batches, as they come from the quantized blocks before.
+    team: Team
+    shrinkage: float  # How far, at least, to distrust the correlations that the text shows.
+    dtype: torch.dtype  # What its norms and biases will be stored as.
+    folds: list[Fold] = field(default_factory=list)
+    influences: dict[Site, Influence] = field(default_factory=dict)
+    # For the report: why a site got less than the method's all, if not because no token reached it.
+    reasons: dict[Site, str] = field(default_factory=dict)
+
+    def gather(self, sites: Sequence[Site], token_weights: dict[Site, torch.Tensor] | None = None) -> list[Inputs]:
+        """Over all ranks, in the order of first use. `token_weights` are [samples, length]."""
+        users = [(site, matrix) for site in sites for matrix in site.watched]
+        weights = {site.watched[0]: table for site, table in (token_weights or {}).items()}
+        own = self._own_hessians([matrix for _, matrix in users], weights)
+        trim_heap()
+        gathered = []
+        for indices in dict.fromkeys(indices for keys in self.team.gather(list(own)) for indices in keys):
+            hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs, sites[0].device)
+            self.team.sum_(hessian.lower)
+            hessian.tokens = int(self.team.total(hessian.tokens))
+            shrinkage = max(self.shrinkage, hessian.shrinkage_for_few_tokens())
+            gathered.append(Inputs([users[index] for index in indices], hessian.matrix(shrinkage)))
+        return gathered
+
+    def solve(
+        self, sites: Sequence[Site], gathered: list[Inputs], quantize: Callable[[Inputs], list[QuantizedWeight]]
+    ) -> Solutions:
+        """`quantize` gives a weight for each user of the inputs."""
+        results = self.team.share(gathered, [inputs.work for inputs in gathered], quantize)
+        solved = {
+            matrix: weight
+            for inputs, weights in zip(gathered, results, strict=True)
+            for (_, matrix), weight in zip(inputs.users, weights, strict=True)
+        }
+        for site in sites:
+            yield site, [solved.get(matrix) for matrix in site.watched]
+
+    def _own_hessians(
+        self, matrices: list[WatchedMatrix], weights: dict[WatchedMatrix, torch.Tensor]
+    ) -> dict[tuple[int, ...], Hessian]:
+        """By the indices of the matrices that are given the very same tensor."""
+        hessians: dict[WatchedMatrix, Hessian] = {}
+        last_input, last_hessian = None, None
+
+        def record(matrix: WatchedMatrix, x: torch.Tensor) -> None:
+            nonlocal last_input, last_hessian
+            if not (last_hessian and x is last_input and hessians.setdefault(matrix, last_hessian) is last_hessian):
+                if matrix not in hessians:
+                    hessians[matrix] = Hessian(matrix.inputs, matrix.device)
+                last_input, last_hessian = x, hessians[matrix]
+                last_hessian.add(x, call.batch.select(weights[matrix]) if matrix in weights else None)
+            unseen.discard(matrix)
+            if not unseen:
+                raise _AllSeen
+
+        for matrix in matrices:
+            matrix.on_input = record
+        for call in self.calls:
+            unseen = set(matrices)
+            with contextlib.suppress(_AllSeen):
+                call()
+        sharing: dict[Hessian, list[int]] = {hessian: [] for hessian in hessians.values() if hessian.tokens}
+        for index, matrix in enumerate(matrices):
+            matrix.on_input = None
+            if hessians.get(matrix) in sharing:
+                sharing[hessians[matrix]].append(index)
+        return {tuple(indices): hessian for hessian, indices in sharing.items()}
+
+
+class _AllSeen(Exception):
+    """Ends a call early: the last product, a quarter of a block's work, is of no use to the statistics."""

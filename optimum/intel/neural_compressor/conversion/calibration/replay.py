@@ -1,0 +1,124 @@
+"""Block-by-block replay.
+
+Each batch runs the model's own forward pass, as a coroutine that stops in front of each block. So every block gets
+exactly the mask, positions and shared state that the model would give it, whatever the architecture, and between
+blocks a batch holds little more than its hidden states.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from transformers import Cache
+
+from ..model.probe import run
+from ..model.targets import Site
+from ..offload.hidden_states import Spill
+from ..ranks import Team
+
+
+@dataclass
+class Batch:
+    ids: torch.Tensor  # [samples, tokens]
+    first: int = 0  # Where it starts among all samples.
+
+    def select(self, table: torch.Tensor) -> torch.Tensor:
+        """Its tokens' values from [all samples, length], in one row."""
+        return table[self.first : self.first + len(self.ids), : self.ids.shape[1]].flatten()
+
+
+@dataclass
+class Call:
+    """What the model gives a block for one batch."""
+
+    block: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    batch: Batch
+    spill: Spill | None
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For one use. Some blocks add to their input in place, and some models keep a cache even when told not to."""
+        args = tuple(arg.clone() if isinstance(arg, torch.Tensor) else _own_cache(arg) for arg in self.args)
+        return args, {name: _own_cache(value) for name, value in self.kwargs.items()}
+
+    def __call__(self) -> Any:
+        args, kwargs = self.arguments()
+        try:
+            return self.block(*args, **kwargs)
+        finally:
+            if self.spill:
+                self.spill.evict()
+
+
+def group_by_block(model: nn.Module, sites: Iterable[Site]) -> dict[nn.Module, list[Site]]:
+    """A block is an item of an outermost list of modules. A layer outside any list is a block by itself."""
+    blocks: dict[nn.Module, list[Site]] = {}
+    for site in sites:
+        module = model
+        # A tied head is calibrated as the head.
+        name = min(site.names, key=lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding))
+        for step in name.split(".")[:-1]:
+            parent, module = module, module.get_submodule(step)
+            if isinstance(parent, nn.ModuleList) and not isinstance(module, nn.ModuleList):
+                break
+        blocks.setdefault(module, []).append(site)
+    return blocks
+
+
+def replay(
+    model: nn.Module, blocks: list[nn.Module], batches: list[Batch], team: Team, spill_folder: Path | None = None
+) -> Iterator[tuple[nn.Module, list[Call]]]:
+    """Yields each block with this rank's calls of it. Last come those that no batch reaches, with none.
+
+    What the caller does to a block before taking the next one shapes the inputs of the later ones.
+    """
+    waiting, driver = list(blocks), getcurrent()
+
+    def stop(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if block in waiting and getcurrent() is not driver:
+            driver.switch(block, args, kwargs)
+
+    def run_through(batch: Batch) -> None:
+        run(model, batch.ids)
+
+    def advance(index: int) -> None:
+        stopped, spill = passes[index].switch(), spills[index]
+        calls[index] = stopped and Call(stopped[0], stopped[1], stopped[2], batches[index], spill)
+        if stopped and spill:
+            spill.keep(leaf for leaf in tree_leaves(stopped) if type(leaf) is torch.Tensor)
+
+    def reached() -> list[int]:
+        own = {waiting.index(call.block) for call in calls if call}
+        return [index for indices in team.gather(own) for index in indices]
+
+    hooks = [block.register_forward_pre_hook(stop, with_kwargs=True, prepend=True) for block in blocks]
+    passes = [greenlet(partial(run_through, batch)) for batch in batches]
+    spills = [Spill(spill_folder) if spill_folder else None for _ in batches]
+    calls: list[Call | None] = [None] * len(batches)
+    try:
+        here = list(range(len(batches)))
+        while waiting:  # Nothing runs after the last block: the head's logits are large, and of no use.
+            for index in here:
+                advance(index)
+            block = waiting[min(reached(), default=0)]
+            here = [index for index, call in enumerate(calls) if call and call.block is block]
+            yield block, (own_calls := [call for call in calls if call and call.block is block])
+            own_calls.clear()  # Or their hidden states would outlive the step to the next block.
+            waiting.remove(block)
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for forward in passes:
+            forward.throw()
+
+
+def _own_cache(value: Any) -> Any:
+    return copy.deepcopy(value) if isinstance(value, Cache) else value

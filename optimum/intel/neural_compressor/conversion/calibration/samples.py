@@ -1,0 +1,77 @@
+"""The text to calibrate on."""
+
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+
+from ...algorithms.rtn import round_to_nearest
+from ...configuration.recipe import Calibration, Recipe
+from ...data.tokenizer import check_vocabulary, context_length
+from ...data.windows import token_windows
+from ...data.written import BATCH_TOKENS, write_windows
+from ...runtime.attach import attached
+from ...weight import Rounding, Scheme
+from ..checks import naming
+from ..model.probe import reads_text
+from ..model.targets import Site
+from ..ranks import Team
+from .replay import Batch
+
+WRITER = Scheme(4, 32, symmetric=False)
+# A model's own text is narrower than what it will be given. So it writes more freely than usual, and the
+# correlations between inputs that the text shows count for less.
+WRITER_TEMPERATURE = 1.25
+OWN_TEXT_SHRINKAGE = 0.2
+LAYER_WISE_BATCH_TOKENS = 2048
+
+
+def sample_length(model: Any, calibration: Calibration) -> int:
+    # Two short of the context, since some encoders number their positions from 2.
+    context = context_length(model)
+    return min(calibration.length, context - 2 * (not model.can_generate())) if context else calibration.length
+
+
+def read_samples(model: Any, tokenizer: Any, recipe: Recipe) -> list[torch.Tensor] | None:
+    """The user's text, or None if the model is to write its own or none is needed."""
+    if not (calibration := recipe.calibration):
+        return None
+    cure = "leave max_size out" if recipe.max_bytes else "use the method rtn"
+    if not reads_text(model):
+        needs = "max_size" if recipe.max_bytes else recipe.method
+        raise ValueError(f"{needs} calibrates on text, which {type(model).__name__} does not read: {cure}.")
+    if calibration.dataset is None:
+        if not model.can_generate() or model.config.is_encoder_decoder:
+            raise ValueError(f"{type(model).__name__} can't write its own calibration text: give a dataset, or {cure}.")
+        return None
+    length = sample_length(model, calibration)
+    samples = token_windows(calibration.dataset, tokenizer, calibration.samples, length, column=calibration.column)
+    check_vocabulary(samples, model)
+    return samples
+
+
+def write_samples(model: Any, tokenizer: Any, recipe: Recipe, sites: list[Site], team: Team) -> torch.Tensor:
+    """The model writes with its weights rounded to nearest: good enough for this, and several times as fast."""
+    calibration = recipe.calibration
+    assert calibration
+    for site in sites:
+        scheme = (Scheme(8, 64, True) if site.is_embedding else WRITER).fitted(site.inputs)
+        with naming(site):
+            weights = [round_to_nearest(values, scheme, recipe.scale_dtype) for values in site.floats()]
+        site.hold([site.pack(weight, Rounding.ONCE) for weight in weights], torch.float32)
+    count, length = calibration.samples, sample_length(model, calibration)
+    with attached(model):
+        own = write_windows(
+            *(model, tokenizer, count, length, calibration.seed, "calibrate on", WRITER_TEMPERATURE),
+            share=slice(count * team.rank // team.size, count * (team.rank + 1) // team.size),
+            batch_tokens=LAYER_WISE_BATCH_TOKENS if recipe.layer_wise else BATCH_TOKENS,
+        )
+    for site in sites:
+        site.watch()
+    return torch.stack([window for windows in team.gather(own) for window in windows])
+
+
+def batched(samples: list[torch.Tensor], size: int) -> list[Batch]:
+    """Only samples of one length share a batch, so there is never any padding."""
+    parts = [ids for _, same in groupby(samples, len) for ids in torch.stack(list(same)).split(size)]
+    return [Batch(ids, first) for ids, first in zip(parts, accumulate(map(len, parts), initial=0), strict=False)]

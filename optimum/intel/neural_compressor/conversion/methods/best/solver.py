@@ -1,0 +1,73 @@
+"""`best` over one block: GPTQ that weighs tokens and outputs by their influence, after balancing the inputs."""
+
+from itertools import groupby
+
+import torch
+
+from ....algorithms.equalize import Problem, balance_scales
+from ....algorithms.gptq import GptqOptions, Solver
+from ....algorithms.outputs import quantize_in_turns
+from ....configuration.recipe import Recipe
+from ....weight import QuantizedWeight
+from ...calibration.block import Block, Inputs, Solutions
+from ...checks import naming
+from ...model.targets import Site
+from ..folds import Fold
+from ..scaling import fold_scales
+
+# A few huge inputs set the diagonal's mean, so damping by that would drown the rest. Each input is damped by its own.
+SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
+# Each token also counts for this share of the usual weight. Gradients alone fit one kind of text too closely.
+EVEN_SHARE, LARGEST_USUAL = 0.4, 16
+
+
+def best(block: Block, recipe: Recipe) -> Solutions:
+    sites = list(block.schemes)
+    token_weights: dict[Site, torch.Tensor] = {}
+    for site, influence in block.influences.items():
+        leader = site.leader if site.leader in block.influences else site
+        token_weights[leader] = token_weights.get(leader, 0) + influence.tokens
+    gathered = block.gather(sites, {site: _evened(table) for site, table in token_weights.items()})
+    for inputs in gathered:
+        inputs.hessian.diagonal().mul_(1 + SHRINKAGE)
+
+    def balance(fold: Fold, problem: Problem) -> torch.Tensor:
+        pulls = [
+            torch.cat([band.diagonal() for band in influence.curvature])
+            if (influence := block.influences.get(site))
+            else torch.ones(site.outputs, device=site.device)
+            for site in fold.users
+        ]
+        return balance_scales(problem, pulls)
+
+    fold_scales(block, gathered, balance)
+
+    def quantize(inputs: Inputs) -> list[QuantizedWeight]:
+        weights = []
+        with naming(inputs.users[0][0]):
+            solver = Solver(inputs.hessian, OPTIONS)
+            alike = groupby(inputs.users, key=lambda user: (block.schemes[user[0]], user[0] in block.influences))
+            for (scheme, is_measured), group in alike:
+                users = list(group)
+                if not is_measured:
+                    weights += [solver.quantize(matrix.floats(), scheme, recipe.scale_dtype) for _, matrix in users]
+                    continue
+                curvatures = [_curvature(block, site, matrix.row_scales) for site, matrix in users]
+                values = [matrix.floats() for _, matrix in users]
+                weights += quantize_in_turns(solver, values, curvatures, scheme, recipe.scale_dtype)
+        return weights
+
+    return block.solve(sites, gathered, quantize)
+
+
+def _evened(weights: torch.Tensor) -> torch.Tensor:
+    known = weights[weights > 0]
+    return weights + EVEN_SHARE * known.clamp(max=LARGEST_USUAL * known.median()).mean() if len(known) else weights + 1
+
+
+def _curvature(block: Block, site: Site, row_scales: torch.Tensor | None) -> list[torch.Tensor]:
+    """An output that was scaled up has gradients that much smaller."""
+    bands = block.influences[site].curvature
+    if row_scales is None:
+        return bands
+    return [band / part / part[:, None] for band, part in zip(bands, row_scales.tensor_split(len(bands)), strict=True)]

@@ -1,0 +1,140 @@
+"""The last step of `best`: all scales and norms are tuned together, against the float model's predictions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from ....kernels.matrix import Matrix
+from ....nn.layers import find_holder, parameters_with_names
+from ....weight import QuantizedWeight, Rounding
+from ...calibration.gradients import frozen
+from ...model.state import replace_parameter
+from ...model.targets import Site
+from ...ranks import Team
+from ...resume.journal import Tensors
+from .teacher import divergence, sample_count
+
+EPOCHS, WARM_UP_STEPS = 2, 8
+# For the logarithms of 4-bit scales. It doubles with each bit less.
+LEARNING_RATE = 1e-3
+CHECKED_SHARE = 24  # The last samples, one in this many, are not tuned on. They decide whether the tuning is kept.
+
+
+class _TunedMatrix(Matrix):
+    def __init__(self, site: Site, weight: QuantizedWeight, rounding: Rounding) -> None:
+        self.site, self.start, self.rounding = site, weight, rounding
+        self.outputs, self.inputs, self.device = weight.outputs, weight.inputs, weight.device
+        self.logs = torch.zeros(weight.scales.shape, requires_grad=True, device=self.device)
+        steps = replace(weight, scales=torch.ones_like(weight.scales)).dequantize()
+        self.steps = steps.to(torch.int8 if weight.scheme.bits < 8 else torch.int16).view(*self.logs.shape, -1)
+
+    def weight(self) -> QuantizedWeight:
+        scales = self.start.scales
+        return replace(self.start, scales=(scales * self.logs.detach().exp()).to(scales.dtype))
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        y = _Product.apply(x, self.logs, self)
+        return y if bias is None else y + bias
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.dequantize()[ids]
+
+    def dequantize(self) -> torch.Tensor:
+        return self.steps.float().mul_(self.weight().scales.float()[..., None]).flatten(1)
+
+
+class _Product(torch.autograd.Function):
+    """Forward on the kernels. A weight is float only for its own step of the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, logs: torch.Tensor, matrix: _TunedMatrix) -> torch.Tensor:
+        ctx.matrix = matrix
+        ctx.save_for_backward(x)
+        return matrix.site.pack(matrix.weight(), matrix.rounding).linear(x.detach()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        matrix, values = ctx.matrix, ctx.matrix.dequantize()
+        of_weight = gradient.reshape(-1, matrix.outputs).T @ ctx.saved_tensors[0].reshape(-1, matrix.inputs)
+        return gradient @ values, of_weight.mul_(values).view(*matrix.logs.shape, -1).sum(-1), None
+
+
+def tune(
+    model: Any,
+    weights: dict[Site, list[QuantizedWeight]],
+    predictions: Tensors,
+    rounding: Rounding,
+    team: Team,
+    seed: int,
+) -> dict[Site, list[QuantizedWeight]] | None:
+    """The new weights, with the model's norms changed to go with them; or None if tuning made it no better."""
+    matrices = {site: [_TunedMatrix(site, weight, rounding) for weight in each] for site, each in weights.items()}
+    for site, each in matrices.items():
+        site.hold(each, torch.float32)
+    norms = _Norms(model)
+    rates = {matrix: LEARNING_RATE * 2.0 ** (4 - matrix.start.scheme.bits) for matrix in chain(*matrices.values())}
+    groups = [{"params": [matrix.logs], "lr": rate} for matrix, rate in rates.items()]
+    groups.append({"params": list(norms.logs.values()), "lr": sum(rates.values()) / len(rates)})
+
+    def loss(index: int) -> torch.Tensor:
+        norms.hold(norms.tuned())
+        return divergence(model, predictions, index)
+
+    def check() -> float:
+        return team.total(sum(float(loss(index)) for index in team.own(range(tuned_on, count))))
+
+    count = sample_count(predictions)
+    tuned_on, generator = count - math.ceil(count / CHECKED_SHARE), torch.Generator().manual_seed(seed)
+    order = [index for _ in range(EPOCHS) for index in torch.randperm(tuned_on, generator=generator).tolist()]
+    with frozen(model):
+        before = check()
+        _descend(torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12), loss, order, team)
+        after = check()
+        norms.hold(norms.originals)
+    if not after < before:
+        return None
+    for name, values in norms.tuned().items():
+        replace_parameter(model, name, values.detach())
+    return {site: [matrix.weight() for matrix in each] for site, each in matrices.items()}
+
+
+def _descend(optimizer: Any, loss: Callable[[int], torch.Tensor], order: list[int], team: Team) -> None:
+    """Each rank adds one sample to a step."""
+    steps = math.ceil(len(order) / team.size)
+    schedule = LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps))
+    for step in team.progress(range(steps), "Tuning scales and norms", "step"):
+        optimizer.zero_grad()
+        for index in team.own(order[step * team.size : (step + 1) * team.size]):
+            with torch.enable_grad():
+                loss(index).backward()
+        for logs in chain(*(group["params"] for group in optimizer.param_groups)):
+            logs.grad = team.sum_(torch.zeros_like(logs) if logs.grad is None else logs.grad)
+        optimizer.step()
+        schedule.step()
+
+
+class _Norms:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.originals = {
+            names[0]: parameter
+            for parameter, names in parameters_with_names(model)
+            if parameter.dim() == 1
+            and parameter.is_floating_point()
+            and len(names) == 1
+            and names[0].endswith("weight")
+        }
+        self.logs = {name: torch.zeros_like(values, requires_grad=True) for name, values in self.originals.items()}
+
+    def tuned(self) -> Tensors:
+        return {name: values.detach() * self.logs[name].exp() for name, values in self.originals.items()}
+
+    def hold(self, tensors: Tensors) -> None:
+        for name, values in tensors.items():
+            module, key = find_holder(self.model, name)
+            module._parameters[key] = values  # type: ignore[assignment]

@@ -1,0 +1,87 @@
+"""Running the model once, to see what its own code does with each weight."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from ...nn.observed import WatchedMatrix
+from ...notices import say_once
+from .dummy_inputs import MEDIA, made_up_inputs, text_inputs
+from .targets import Site
+
+# The KL that int8 activations may add in the head alone.
+HEAD_TOLERANCE = 0.005
+
+
+def reads_text(model: Any) -> bool:
+    return model.main_input_name == "input_ids"
+
+
+def run(model: Any, ids: torch.Tensor) -> Any:
+    return model(**text_inputs(model, ids.to(model.device)))
+
+
+def probe(model: Any, sites: list[Site]) -> dict[str, Any] | None:
+    """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step.
+
+    Returns the inputs that it ran, or None if the model takes none that we can make.
+    """
+    inputs = _usable_inputs(model, sites)
+    if inputs is None:
+        return None
+    last: tuple[Site, torch.Tensor] | None = None
+
+    def note(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
+        nonlocal last
+        if last and last[1] is x and last[0] is not site:
+            site.leader = last[0]
+        else:
+            last = site, x
+        if site.is_head and model.can_generate():
+            _check_head(site, matrix, x)
+
+    def other_uses() -> dict[Site, str]:
+        for site in sites:
+            for matrix in site.watch():
+                matrix.on_input = partial(note, site)
+        model(**inputs)
+        return {site: matrix.other_use for site in sites for matrix in site.watched if matrix.other_use}
+
+    uses = other_uses()
+    if flipped := [site for site in uses if site.stacked]:
+        for site in flipped:
+            site.transposed = not site.transposed
+        uses = other_uses()
+    for site, operation in uses.items():
+        site.why_float = f"the model's code reads it with {operation}"
+    return inputs
+
+
+def _usable_inputs(model: Any, sites: list[Site]) -> dict[str, Any] | None:
+    """Images and sound come in many shapes, so a guess at them may be wrong."""
+    inputs = made_up_inputs(model)
+    if sites:
+        inputs = send_to_device(inputs, sites[0].device)
+    if inputs is None or not inputs.keys() & set(MEDIA):
+        return inputs
+    try:
+        for site in sites:
+            site.watch()
+        model(**inputs)
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+        say_once(f"{type(model).__name__} is not probed, since it does not take made-up inputs: {error}")
+        return None
+    return inputs
+
+
+def _check_head(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
+    """Some models, GPT-2 among them, end in a few inputs hundreds of times the rest, which magnify any rounding."""
+    x = x.reshape(-1, matrix.inputs)
+    blocks = x.split(64, dim=1)
+    steps = [block.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
+    rounded = torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=1)
+    exact, rough = matrix.product(torch.cat([x, rounded])).log_softmax(1).chunk(2)
+    if (exact.exp() * (exact - rough)).sum(1).mean() > HEAD_TOLERANCE:
+        site.outlying_inputs = x

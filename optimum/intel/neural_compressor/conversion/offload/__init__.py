@@ -1,0 +1,1 @@
+"""Working with less memory than the model takes."""

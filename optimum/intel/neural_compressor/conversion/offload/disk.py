@@ -1,0 +1,76 @@
+"""A float model whose matrices stay in their files, and are read only while in use."""
+
+import contextlib
+import os
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
+
+from ...nn.layers import parameters_with_names, run_experts_one_by_one, set_tied
+from ..model.probe import probe
+from ..model.state import cast
+from ..model.targets import find_sites
+
+# Given this, Transformers loads nothing. It rewrites only what it must convert, such as experts, into `offload_folder`.
+# Transformers 5.5 says where the weights are only if the map has two places, so an empty one is added.
+ON_DISK = {"": "disk", "optimum_inc_nothing": "cpu"}
+warnings.filterwarnings("ignore", ".*optimum_inc_nothing")
+# Beside the float weights: the packed ones, statistics and hidden states.
+OVERHEAD_SHARE, OVERHEAD_BYTES = 0.75, 1 << 30
+
+
+def read_on_demand(model: Any) -> None:
+    """For a model loaded with `ON_DISK`. A layer's weight stays on the meta device, and gains a function `read`."""
+    readers = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if (hook := getattr(module, "_hf_hook", None)) and hook.offload:
+            for name, _ in module.named_parameters(recurse=hook.place_submodules, remove_duplicate=False):
+                readers[f"{prefix}.{name}".removeprefix(".")] = partial(hook.weights_map.__getitem__, name)
+    remove_hook_from_module(model, recurse=True)
+    for module in model.modules():  # What the hooks leave behind would hide the `forward` of a quantized layer.
+        vars(module).pop("forward", None)
+    vars(model).pop("hf_device_map", None)
+    model.tie_weights()
+    layers = {id(site.weight) for site in find_sites(model)}
+    for parameter, names in parameters_with_names(model):
+        if parameter.is_meta:
+            read = readers[min(names, key=model.all_tied_weights_keys.__contains__)]
+            if (shape := read().shape) != parameter.shape:
+                raise ValueError(
+                    f"{model.name_or_path} is damaged: {names[0]} is {list(shape)}, "
+                    f"but config.json makes it {list(parameter.shape)}."
+                )
+            if id(parameter) in layers:
+                parameter.read = read
+            else:
+                loaded = nn.Parameter(read().clone(), parameter.requires_grad)
+                set_tied(model, names, loaded)
+
+
+@torch.no_grad()
+def compute_in_float32(model: Any) -> None:
+    """With a copy of one weight at a time, from the CPU's memory or, after `read_on_demand`, from its file."""
+    sites = find_sites(model)
+    run_experts_one_by_one(model)
+    cast(model, torch.float32, keep={id(site.weight) for site in sites})
+    probe(model, sites)
+
+
+def is_memory_short(parameters: int, dtype: Any) -> bool:
+    size = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+    copies = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return copies * (parameters * size * (1 + OVERHEAD_SHARE) + OVERHEAD_BYTES) > available_memory()
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # A container's limit, of which psutil knows nothing.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return available

@@ -1,0 +1,144 @@
+"""Finished pieces of a run, kept on disk so that a killed run can go on where it stopped."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from xxhash import xxh3_64_hexdigest
+
+from ...atomic import PREFIX, check_room, replacing_file, scratch_in
+from ...configuration.recipe import Method
+from ...notices import logger
+from ..ranks import Team
+
+SETTINGS_FILE = "inc_unfinished.json"
+PIECE_FILES = "inc-piece-*"
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Journal:
+    """Without a folder it keeps nothing. The folder is made with the first piece, so bad input leaves none."""
+
+    def __init__(self, folder: Path | None, settings: dict[str, str], team: Team) -> None:
+        self.folder, self.settings, self.team = folder, settings, team
+        if folder and folder.exists():
+            self.folder = self._own_place(folder)
+        elif folder:
+            check_room(folder, folder)
+        team.wait()  # No rank writes before all have looked.
+
+    def has(self, name: str) -> bool:
+        """Each rank keeps its own pieces, since machines need not share a disk."""
+        return bool(self.folder) and self.team.total(self._path(name).exists()) == self.team.size
+
+    def load(self, name: str) -> Tensors:
+        with contextlib.suppress(SafetensorError), safe_open(self._path(name), "pt", backend="pread") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if file.metadata() == _checksum(tensors):
+                return tensors
+        raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.")
+
+    def save(self, name: str, tensors: Tensors) -> None:
+        if not self.folder:
+            return
+        try:
+            if not (settings := self.folder / SETTINGS_FILE).exists():
+                with replacing_file(settings) as staged:
+                    staged.write_text(json.dumps(self.settings, indent=2), "utf-8")
+            own = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+            with replacing_file(self._path(name)) as staged:
+                save_file(own, staged, _checksum(own))
+        except (OSError, SafetensorError) as error:
+            raise OSError(
+                f"{self.folder} can't be written ({getattr(error, 'strerror', None) or error}). "
+                "What is finished is kept there: make room, and run the same again."
+            ) from error
+
+    def remember(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        if self.has(name):
+            return self.load(name)
+        self.save(name, tensors := compute())
+        return tensors
+
+    def _path(self, name: str) -> Path:
+        assert self.folder
+        return self.folder / PIECE_FILES.replace("*", f"{name}-rank{self.team.rank}.safetensors")
+
+    def _own_place(self, folder: Path) -> Path:
+        """`folder`, or one inside it if it holds the pieces of a run with other settings."""
+        try:
+            earlier = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            if folder.is_dir() and all(name.startswith(PREFIX) for name in os.listdir(folder)):
+                return folder
+            raise FileExistsError(
+                f"{folder} is not the work folder of an unfinished run: move it away, or give another work_dir."
+            ) from error
+        if earlier == self.settings:
+            return folder
+        changed = [name for name in self.settings | earlier if earlier.get(name) != self.settings.get(name)]
+        logger.warning(
+            "optimum-inc: %s holds an unfinished run that differs in: %s. Its blocks are not used. "
+            "It can be resumed until this run has ended.",
+            folder,
+            ", ".join(changed),
+        )
+        return folder / f"{PREFIX}{xxh3_64_hexdigest(json.dumps(self.settings, sort_keys=True).encode())}"
+
+
+def _checksum(tensors: Tensors) -> dict[str, str]:
+    """A wrong byte would go into the saved model unseen."""
+    total = 0
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data, total)
+    return {"crc32": str(total)}
+
+
+@contextlib.contextmanager
+def resumable(config: Any, output: str | os.PathLike[str], team: Team) -> Iterator[None]:
+    """Gives a long run that ends in `output` a work folder beside that, and removes it once the run has succeeded."""
+    recipe, target = config.recipe(), Path(output).expanduser().resolve()
+    if recipe.work_dir and recipe.work_dir.resolve().is_relative_to(target):
+        raise ValueError(f"work_dir must be outside {output}, which is to hold the model.")
+    if not (recipe.work_dir or recipe.calibration or recipe.layer_wise or recipe.method != Method.RTN):
+        yield
+        return
+    folder = config.work_dir = recipe.work_dir or target.with_name(f"{target.name}.unfinished")
+    with team.locking(folder):
+        is_new = not folder.exists()
+        try:
+            yield
+        except ValueError:  # The cure for bad input changes the settings, which this folder would then refuse.
+            if is_new:
+                _discard(folder)
+            raise
+        except KeyboardInterrupt:
+            if folder.exists():
+                logger.warning("optimum-inc: what is finished is kept in %s. Run the same again to go on.", folder)
+            raise
+        team.wait()
+        _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    """Removes only what a journal wrote."""
+    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(PIECE_FILES), *folder.glob(SETTINGS_FILE)]:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def scratch_folder(work_dir: Path | None) -> tempfile.TemporaryDirectory[str]:
+    """On the disk of `work_dir` if there is one: the system's temporary folder is often memory."""
+    return scratch_in(work_dir and work_dir.resolve().parent)
