@@ -15,7 +15,7 @@ from optimum.intel.neural_compressor import (
     convert_to_quantized_model,
 )
 from optimum.intel.neural_compressor.algorithms.hessian import Hessian
-from optimum.intel.neural_compressor.conversion.offload.device import Shuttle
+from optimum.intel.neural_compressor.conversion.offload.device import DeviceOffload
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 pytestmark = pytest.mark.usefixtures("general_path")
@@ -49,15 +49,15 @@ def test_each_method_is_as_good_there_and_the_model_stays_on_the_cpu(case, gpu):
 
 def test_only_one_block_is_there_at_a_time_and_its_statistics_are_gathered_there(gpu, monkeypatch):
     brought, most, places = weakref.WeakValueDictionary(), [0], set()
-    bring, add = Shuttle.bring, Hessian.add_as_given
+    onload, add = DeviceOffload.onload, Hessian.add_as_given
 
     def counting(self, key, fetch):
-        cargo = bring(self, key, fetch)
-        brought[id(cargo)] = cargo
+        value = onload(self, key, fetch)
+        brought[id(value)] = value
         most[0] = max(most[0], len(brought))
-        return cargo
+        return value
 
-    monkeypatch.setattr(Shuttle, "bring", counting)
+    monkeypatch.setattr(DeviceOffload, "onload", counting)
     monkeypatch.setattr(Hessian, "add_as_given", lambda self, x: (places.add(x.device), add(self, x)))
     config = INCWeightQuantizationConfig(quant_method="gptq", use_mse_search=False, **TEXT)
     model = convert_to_quantized_model(tiny_model("llama", num_hidden_layers=3), config, device=gpu)

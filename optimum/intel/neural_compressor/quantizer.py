@@ -23,7 +23,7 @@ from .conversion.configs import check_config, on_device
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.int8.convert import quantize_int8
 from .conversion.offload.disk import compute_in_float32
-from .conversion.ranks import current_team
+from .conversion.ranks import current_ranks
 from .conversion.resume.journal import resumable
 from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
 from .evaluation.quick_check import is_language_model, note_error
@@ -97,8 +97,8 @@ class INCQuantizer(OptimumQuantizer):
             cure = f": did you mean {near!r}?" if near else "."
             raise ValueError(f"{name} is not supported by INCQuantizer.quantize{cure}")
         config = copy.copy(check_config(quantization_config))
-        team = current_team()
-        with team.locking(save_directory):
+        ranks = current_ranks()
+        with ranks.locking(save_directory):
             if isinstance(config, PostTrainingQuantConfig):
                 data = calibration_dataset, batch_size, data_collator, remove_unused_columns
                 self._quantize_int8(config, save_directory, self._calibration(config, *data))
@@ -108,9 +108,9 @@ class INCQuantizer(OptimumQuantizer):
                 if not remove_unused_columns:
                     raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
                 self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
-            if team.rank == 0:
+            if ranks.rank == 0:
                 self._note_error(save_directory)
-        team.wait()
+        ranks.wait()
 
     @suggests_keywords
     def get_calibration_dataset(
@@ -156,13 +156,13 @@ class INCQuantizer(OptimumQuantizer):
         original = self._original_model
         any_model = not isinstance(original, PreTrainedModel) and is_place_in_pipeline(original, folder)
         check_output(folder, sum(parameter.numel() for parameter in original.parameters()), any_model)
-        model, team = _copy_sharing_matrices(self._original_model), current_team()
+        model, ranks = _copy_sharing_matrices(self._original_model), current_ranks()
         if isinstance(model, PreTrainedModel):
             quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)
-            save_low_bit(model, folder, is_main_process=team.rank == 0)
+            save_low_bit(model, folder, is_main_process=ranks.rank == 0)
         else:
             report = quantize_int8(model, config.recipe(), calibrate, self.eval_fn, torch.float32)
-            if team.rank == 0:
+            if ranks.rank == 0:
                 write_component(model, folder, config.to_dict(), report)
         self._quantized_model = model
 
@@ -179,11 +179,11 @@ class INCQuantizer(OptimumQuantizer):
         if self.seed != DEFAULT_SEED:
             config.seed = self.seed
         check_output(save_directory, expected_bytes(self._original_model.num_parameters(), config.recipe()))
-        team = current_team()
-        with resumable(config, save_directory, team):
+        ranks = current_ranks()
+        with resumable(config, save_directory, ranks):
             model = _copy_sharing_matrices(self._original_model)
             self._quantized_model = quantize_in_place(model, config, dtype=torch.float32)
-            save_low_bit(self._quantized_model, save_directory, is_main_process=team.rank == 0)
+            save_low_bit(self._quantized_model, save_directory, is_main_process=ranks.rank == 0)
 
     def _note_error(self, folder: str | os.PathLike[str]) -> None:
         model = self._quantized_model

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from optimum.intel.neural_compressor.conversion.calibration.replay import Batch, replay
-from optimum.intel.neural_compressor.conversion.ranks import Team
+from optimum.intel.neural_compressor.conversion.ranks import Ranks
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 GPTQ = {"quant_method": "gptq", "compute_dtype": "fp32"}
@@ -25,7 +25,7 @@ def test_sliding_and_full_blocks_are_replayed_with_their_own_masks_and_positions
     for block in model.model.layers:
         block.register_forward_hook(lambda block, inputs, output: outputs.append(output))
     logits_of(model, ids)
-    for index, (_, (call,)) in enumerate(replay(model, list(model.model.layers), [Batch(ids)], Team())):
+    for index, (_, (call,)) in enumerate(replay(model, list(model.model.layers), [Batch(ids)], Ranks())):
         call()
         torch.testing.assert_close(outputs[-1], outputs[index])
     assert len(outputs) == 5

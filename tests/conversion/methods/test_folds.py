@@ -4,7 +4,7 @@ import torch
 from optimum.intel.neural_compressor.conversion.calibration.replay import group_by_block
 from optimum.intel.neural_compressor.conversion.methods.folds import find_folds
 from optimum.intel.neural_compressor.conversion.model.probe import probe
-from optimum.intel.neural_compressor.conversion.model.targets import find_sites
+from optimum.intel.neural_compressor.conversion.model.targets import find_targets
 from tests.tiny import logits_of, relative_error, tiny_model
 
 
@@ -13,9 +13,9 @@ def folds_of(model):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 and name.endswith("weight"):
             parameter += 0.3 * torch.rand(len(parameter), generator=torch.Generator().manual_seed(0))
-    expected, sites = logits_of(model), find_sites(model)
-    probe(model, sites)
-    blocks = group_by_block(model, [site for site in sites if not site.is_embedding and not site.why_float])
+    expected, targets = logits_of(model), find_targets(model)
+    probe(model, targets)
+    blocks = group_by_block(model, [target for target in targets if not target.is_embedding and not target.why_float])
     return expected, list(find_folds(model, blocks).values())
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.conversion import methods
 from optimum.intel.neural_compressor.conversion.offload import disk, hidden_states
-from optimum.intel.neural_compressor.conversion.resume.results import ShelvedMatrix
+from optimum.intel.neural_compressor.conversion.resume.results import DiskOffloadedMatrix
 from tests.tiny import logits_of, tiny_model, token_ids
 
 TEXT = {"dataset": token_ids(6, 16).tolist(), "seq_len": 16, "batch_size": 2}
@@ -45,11 +45,13 @@ def test_layer_wise_gives_the_same_bytes(model_type, options, tmp_path):
 
 def test_only_the_block_at_hand_is_in_memory(tmp_path, monkeypatch):
     def look(block, recipe):
-        assert all(site.weight.is_meta for site in block.schemes)
+        assert all(target.weight.is_meta for target in block.schemes)
         maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if "states-" in line]
         spans = [[int(end, 16) for end in fields[0].split("-")] for fields in maps]
         assert all(any(a <= call.args[0].data_ptr() < b for a, b in spans) for call in block.calls)
-        assert [isinstance(each.mlp.up_proj.weight.matrices[0], ShelvedMatrix) for each in seen] == [True] * len(seen)
+        assert [isinstance(each.mlp.up_proj.weight.matrices[0], DiskOffloadedMatrix) for each in seen] == [True] * len(
+            seen
+        )
         seen.append(block.module)
         return gptq(block, recipe)
 

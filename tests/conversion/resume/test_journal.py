@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from optimum.intel.neural_compressor import INCQuantizer, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.conversion import methods
-from optimum.intel.neural_compressor.conversion.ranks import current_team
+from optimum.intel.neural_compressor.conversion.ranks import current_ranks
 from optimum.intel.neural_compressor.conversion.resume import journal
 from tests.damage import change_a_tensor, cut_short, flip_a_bit
 from tests.tiny import tiny_model, token_ids
@@ -161,7 +161,7 @@ def test_a_damaged_piece_is_named(blocks, tmp_path):
 
 
 def test_a_piece_is_read_as_it_was_written_or_not_at_all(tmp_path):
-    kept = journal.Journal(tmp_path / "work", {}, current_team())
+    kept = journal.Journal(tmp_path / "work", {}, current_ranks())
     tensors = {"ids": token_ids(), "scale": torch.tensor(0.5).bfloat16(), "mask": torch.ones(2, 3).bool()}
     kept.save("text", tensors)
     (piece,) = kept.folder.glob("*.safetensors")

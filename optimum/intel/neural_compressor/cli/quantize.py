@@ -13,7 +13,7 @@ from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.checks import check_float_config
 from ..conversion.offload.disk import compute_in_float32
-from ..conversion.ranks import current_team
+from ..conversion.ranks import current_ranks
 from ..conversion.resume.journal import resumable, scratch_folder
 from ..data.tokenizer import find_tokenizer
 from ..data.windows import token_windows
@@ -28,7 +28,7 @@ from .models import config_of, source_of, weight_bytes
 
 def run(args: Namespace) -> None:
     check_output(args.output)
-    with current_team().locking(args.output):
+    with current_ranks().locking(args.output):
         _run(args, source_of(args, args.model))
 
 
@@ -46,14 +46,14 @@ def _run(args: Namespace, source: Source) -> None:
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
 
-    team = current_team()
+    ranks = current_ranks()
     # In a causal model, 8-bit weights are dynamic int8 already, and can be made without holding the whole model.
     wanted = PostTrainingQuantConfig(approach="dynamic") if _is_plain(args) and not writes_text else config
     wanted.device = device
-    with resumable(config, args.output, team):
+    with resumable(config, args.output, ranks):
         model = load_model(source.name, model_class, quantization_config=wanted, **source.options)
-        model.save_pretrained(args.output, is_main_process=team.rank == 0)
-    if team.rank:
+        model.save_pretrained(args.output, is_main_process=ranks.rank == 0)
+    if ranks.rank:
         return
     before, after = model.quantization_report.float_bytes / 1e6, weight_bytes(Source.given(args.output, {})) / 1e6
     print(model.quantization_report)

@@ -109,12 +109,10 @@ def check_int8(rules: Iterable[OpRule]) -> None:
             raise ValueError(f"{rule}: the weight's dtype='int4' needs approach='weight_only'.")
 
 
-Layer = TypeVar("Layer")
+Key = TypeVar("Key")
 
 
-def resolve(
-    rules: Iterable[OpRule], model: nn.Module, layers: Mapping[Layer, Iterable[str]]
-) -> dict[Layer, LayerSettings]:
+def resolve(rules: Iterable[OpRule], model: nn.Module, layers: Mapping[Key, Iterable[str]]) -> dict[Key, LayerSettings]:
     """The settings of each layer, given its module names (a tied layer has several).
 
     A rule that reaches no layer is an error, unless it keeps float a type, or a module that is float anyway.

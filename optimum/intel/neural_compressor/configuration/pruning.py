@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .names import suggestion
-from .pruning_plan import CRITERIA, PATTERN_LOCK, SCHEDULES, SPARSE_GPT, Pattern, Plan
+from .pruning_plan import CRITERIA, PATTERN_LOCK, SCHEDULES, SPARSE_GPT, Pattern, PruningPlan
 from .values import as_whole, read_choice, read_count, read_rate, read_share
 
 PROGRESSIVE = "_progressive"
@@ -73,7 +73,7 @@ class WeightPruningConfig:
             if name not in known:
                 raise ValueError(f"{type(self).__name__} has no option {name!r}: {suggestion(name, known)}")
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[PruningPlan]:
         shared = self._shared()
         for own in self.pruning_configs:
             self._refuse_unknown(own, shared)
@@ -102,7 +102,7 @@ def read_pattern(value: Any) -> Pattern:
     )
 
 
-def _read_plan(given: SimpleNamespace) -> Plan:
+def _read_plan(given: SimpleNamespace) -> PruningPlan:
     if given.backend not in (None, "pytorch", "default"):
         raise ValueError(f"backend={given.backend!r} is not supported: pruning runs on PyTorch.")
     if given.low_memory_usage:
@@ -113,7 +113,7 @@ def _read_plan(given: SimpleNamespace) -> Plan:
         if criterion not in CRITERIA:
             raise ValueError(f"criterion_type={given.criterion_type!r} can't be used with pruning_type={kind!r}.")
         criterion = read_choice("criterion_type", given.criterion_type, CRITERIA)
-    plan = Plan(
+    plan = PruningPlan(
         criterion=criterion,
         is_progressive=kind.endswith(PROGRESSIVE),
         reduction=read_choice("criterion_reduce_type", given.criterion_reduce_type, ("mean", "sum", "max")),
@@ -142,7 +142,7 @@ def _read_plan(given: SimpleNamespace) -> Plan:
     return plan
 
 
-def _check_reachable(plan: Plan) -> None:
+def _check_reachable(plan: PruningPlan) -> None:
     pattern = plan.pattern
     if plan.end < plan.start:
         raise ValueError(f"end_step={plan.end} is before start_step={plan.start}.")

@@ -34,7 +34,7 @@ class Pattern:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PruningPlan:
     """One entry of `pruning_configs`, checked."""
 
     criterion: str  # One of CRITERIA, PATTERN_LOCK or SPARSE_GPT.

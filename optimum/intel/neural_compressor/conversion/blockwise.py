@@ -1,4 +1,4 @@
-"""Quantizing a model piece by piece. Each finished piece goes into the journal, or comes from there."""
+"""Quantizing a model block by block. Each finished block goes into the journal, or comes from there."""
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -25,153 +25,161 @@ from .methods.embeddings import round_embedding
 from .methods.folds import find_folds
 from .model.selection import wanted_scheme
 from .model.state import float_parameters, replace_parameter, replaced_since
-from .model.targets import Site
+from .model.targets import Target
 from .offload.heap import trim_heap
-from .ranks import Team
+from .ranks import Ranks
 from .resume.journal import Journal, Tensors
-from .resume.results import Finished, Piece, ShelvedMatrix
+from .resume.results import BlockResult, DiskOffloadedMatrix, TargetResult
 
 
-class Walk:
-    """With `spill_folder`, hidden states and finished blocks wait on disk."""
+class Blockwise:
+    """With `offload_folder`, hidden states and finished blocks wait on disk."""
 
     def __init__(
         self,
         model: Any,
-        schemes: dict[Site, Scheme],
+        schemes: dict[Target, Scheme],
         recipe: Recipe,
-        team: Team,
+        ranks: Ranks,
         journal: Journal,
-        spill_folder: Path | None,
+        offload_folder: Path | None,
         dtype: torch.dtype,
     ) -> None:
         self.model, self.schemes, self.recipe, self.dtype = model, schemes, recipe, dtype
-        self.team, self.journal, self.spill_folder = team, journal, spill_folder
-        self.shuttle = next(iter(schemes)).shuttle
-        self.matrices: dict[Site, list[Matrix]] = {}
-        self.records: dict[Site, LayerRecord] = {}
+        self.ranks, self.journal, self.offload_folder = ranks, journal, offload_folder
+        self.offload = next(iter(schemes)).offload
+        self.matrices: dict[Target, list[Matrix]] = {}
+        self.records: dict[Target, LayerRecord] = {}
 
     def quantize(self, samples: list[torch.Tensor]) -> None:
         calibrated = group_by_block(self.model, filter(self._is_calibrated, self.schemes))
-        plain = group_by_block(self.model, (site for site in self.schemes if not self._is_calibrated(site)))
+        plain = group_by_block(self.model, (target for target in self.schemes if not self._is_calibrated(target)))
         folds = find_folds(self.model, calibrated) if folds_scales(self.recipe) else {}
         measured = {}
         if self.recipe.method == Method.BEST and (calibration := self.recipe.calibration):
-            measure = partial(measure_influence, self.model, list(self.schemes), samples, self.team, calibration.seed)
+            measure = partial(measure_influence, self.model, list(self.schemes), samples, self.ranks, calibration.seed)
             measured = self.journal.remember("influence", measure)
-        total = sum(site.weight.numel() for site in self.schemes)
-        with self.team.progress(None, "Quantizing", " weights", total=total, unit_scale=True) as self.bar:
-            for index, (module, sites) in enumerate(plain.items()):
-                self._finish(f"plain-{index}", module, sites, partial(self._without_text, sites))
+        total = sum(target.weight.numel() for target in self.schemes)
+        with self.ranks.progress(None, "Quantizing", " weights", total=total, unit_scale=True) as self.bar:
+            for index, (module, targets) in enumerate(plain.items()):
+                self._finish(f"plain-{index}", module, targets, partial(self._without_text, targets))
             if not (calibrated and (calibration := self.recipe.calibration)):
                 return
-            batches = self.team.own(batched(samples, calibration.batch_size))
+            batches = self.ranks.own(batched(samples, calibration.batch_size))
             shrinkage = OWN_TEXT_SHRINKAGE if calibration.dataset is None else 0
-            shelved: dict[str, list[Site]] = {}
-            self.shuttle.start_block()
-            with closing(replay(self.model, list(calibrated), batches, self.team, self.spill_folder)) as stops:  # type: ignore[type-var]
+            offloaded: dict[str, list[Target]] = {}
+            self.offload.start_block()
+            with closing(replay(self.model, list(calibrated), batches, self.ranks, self.offload_folder)) as stops:  # type: ignore[type-var]
                 for index, (module, calls) in enumerate(stops):
-                    if self.spill_folder and shelved:  # The batches have passed the block before.
-                        self._shelve(*list(shelved.items())[-1])
-                    self.shuttle.start_block()
-                    sites = shelved[f"block-{index}"] = calibrated[module]
-                    schemes = {site: self.schemes[site] for site in sites}
-                    block = Block(module, schemes, calls, self.team, shrinkage, self.dtype, folds.get(module, []))
-                    block.influences = {site: each for site in sites if (each := Influence.read(measured, site))}
-                    self._finish(f"block-{index}", module, sites, partial(self._with_text, block))
-        self.shuttle.stop_keeping()
-        if self.spill_folder:
+                    if self.offload_folder and offloaded:  # The batches have passed the block before.
+                        self._offload(*list(offloaded.items())[-1])
+                    self.offload.start_block()
+                    targets = offloaded[f"block-{index}"] = calibrated[module]
+                    schemes = {target: self.schemes[target] for target in targets}
+                    block = Block(module, schemes, calls, self.ranks, shrinkage, self.dtype, folds.get(module, []))
+                    block.influences = {
+                        target: each for target in targets if (each := Influence.read(measured, target))
+                    }
+                    self._finish(f"block-{index}", module, targets, partial(self._with_text, block))
+        self.offload.stop_keeping()
+        if self.offload_folder:
             trim_heap()
-            for name, sites in shelved.items():
-                for finished in Piece.read(self.journal.load(name), self._schemes_of(sites)).sites:
+            for name, targets in offloaded.items():
+                for finished in BlockResult.read(self.journal.load(name), self._schemes_of(targets)).targets:
                     self._install(finished)
 
     def tune(self, predictions: Tensors) -> None:
         assert self.recipe.calibration
-        sites = [site for site in self.schemes if not site.is_embedding]
-        weights = {site: [matrix.unpack().to(site.device) for matrix in self.matrices[site]] for site in sites}  # type: ignore[attr-defined]
+        targets = [target for target in self.schemes if not target.is_embedding]
+        weights = {
+            target: [matrix.unpack().to(target.device) for matrix in self.matrices[target]] for target in targets
+        }  # type: ignore[attr-defined]
         rounding, seed = self.recipe.rounding, self.recipe.calibration.seed
-        tuned = weights and tune(self.model, weights, predictions, rounding, self.team, seed)
-        for site, each in (tuned or weights).items():
-            self._hold(site, [site.park(weight, rounding) for weight in each])
+        tuned = weights and tune(self.model, weights, predictions, rounding, self.ranks, seed)
+        for target, each in (tuned or weights).items():
+            self._hold(target, [target.pack_offloaded(weight, rounding) for weight in each])
 
-    def _is_calibrated(self, site: Site) -> bool:
+    def _is_calibrated(self, target: Target) -> bool:
         # With 8 bits a head gains nothing, and a table has no inputs.
-        return self.recipe.method.calibrates and (not site.is_embedding or (site.is_head and self._is_narrow(site)))
+        return self.recipe.method.calibrates and (
+            not target.is_embedding or (target.is_head and self._is_narrow(target))
+        )
 
-    def _is_narrow(self, site: Site) -> bool:
-        return self.schemes[site].bits < 8
+    def _is_narrow(self, target: Target) -> bool:
+        return self.schemes[target].bits < 8
 
-    def _schemes_of(self, sites: list[Site]) -> dict[Site, Scheme]:
-        return {site: self.schemes[site] for site in sites}
+    def _schemes_of(self, targets: list[Target]) -> dict[Target, Scheme]:
+        return {target: self.schemes[target] for target in targets}
 
-    def _finish(self, name: str, module: nn.Module, sites: list[Site], work: Callable[[], Iterable[Finished]]) -> None:
+    def _finish(
+        self, name: str, module: nn.Module, targets: list[Target], work: Callable[[], Iterable[TargetResult]]
+    ) -> None:
         if self.journal.has(name):
             say_once(f"going on from the finished blocks in {self.journal.folder}.")
-            piece = Piece.read(self.journal.load(name), self._schemes_of(sites))
-            for parameter_name, values in piece.parameters.items():
-                replace_parameter(module, parameter_name, values.to(self.shuttle.device))
-            for finished in piece.sites:
+            saved = BlockResult.read(self.journal.load(name), self._schemes_of(targets))
+            for parameter_name, values in saved.parameters.items():
+                replace_parameter(module, parameter_name, values.to(self.offload.device))
+            for finished in saved.targets:
                 self._install(finished)
-            self.bar.update(sum(site.weight.numel() for site in sites))
+            self.bar.update(sum(target.weight.numel() for target in targets))
             return
         before, done = float_parameters(module), []
         for finished in work():
             self._install(finished)
-            self.bar.update(finished.site.weight.numel())
+            self.bar.update(finished.target.weight.numel())
             done.append(finished)
         if self.journal.folder:
-            self.journal.save(name, Piece(done, replaced_since(before, module)).tensors())
+            self.journal.save(name, BlockResult(done, replaced_since(before, module)).tensors())
 
-    def _install(self, finished: Finished) -> None:
-        site, scheme = finished.site, self.schemes[finished.site]
-        self._hold(site, [site.park(weight, self.recipe.rounding) for weight in finished.weights])
+    def _install(self, finished: TargetResult) -> None:
+        target, scheme = finished.target, self.schemes[finished.target]
+        self._hold(target, [target.pack_offloaded(weight, self.recipe.rounding) for weight in finished.weights])
         notes = [finished.note] if finished.note else []
-        if not self.recipe.max_bytes and (wanted := wanted_scheme(site, self.recipe)) != scheme:
-            notes.append(f"{wanted.group_size} does not divide {site.inputs} inputs")
-        self.records[site] = LayerRecord(site.name, str(scheme), finished.method, "; ".join(notes) or None)
+        if not self.recipe.max_bytes and (wanted := wanted_scheme(target, self.recipe)) != scheme:
+            notes.append(f"{wanted.group_size} does not divide {target.inputs} inputs")
+        self.records[target] = LayerRecord(target.name, str(scheme), finished.method, "; ".join(notes) or None)
 
-    def _hold(self, site: Site, matrices: list[Matrix]) -> None:
-        self.matrices[site] = matrices
-        site.hold(matrices, torch.float32)
+    def _hold(self, target: Target, matrices: list[Matrix]) -> None:
+        self.matrices[target] = matrices
+        target.hold(matrices, torch.float32)
 
-    def _shelve(self, name: str, sites: list[Site]) -> None:
-        def fetch(site: Site, index: int) -> Matrix:
-            piece = Piece.read(self.journal.load(name), self._schemes_of([site]))
-            return site.pack(piece.sites[0].weights[index], self.recipe.rounding)
+    def _offload(self, name: str, targets: list[Target]) -> None:
+        def fetch(target: Target, index: int) -> Matrix:
+            saved = BlockResult.read(self.journal.load(name), self._schemes_of([target]))
+            return target.pack(saved.targets[0].weights[index], self.recipe.rounding)
 
-        for site in sites:
-            experts = range(len(site.watched))
-            self._hold(site, [ShelvedMatrix(partial(fetch, site, i), site) for i in experts])
+        for target in targets:
+            experts = range(len(target.observed))
+            self._hold(target, [DiskOffloadedMatrix(partial(fetch, target, i), target) for i in experts])
 
-    def _without_text(self, sites: list[Site]) -> list[Finished]:
-        costs = [site.weight.numel() for site in sites]
-        results = self.team.share(sites, costs, self._quantize_without_text)
-        return [Finished(site, *result) for site, result in zip(sites, results, strict=True)]
+    def _without_text(self, targets: list[Target]) -> list[TargetResult]:
+        costs = [target.weight.numel() for target in targets]
+        results = self.ranks.share(targets, costs, self._quantize_without_text)
+        return [TargetResult(target, *result) for target, result in zip(targets, results, strict=True)]
 
-    def _quantize_without_text(self, site: Site) -> tuple[list[QuantizedWeight], str, str | None]:
-        recipe, scheme = self.recipe, self.schemes[site]
-        with naming(site):
-            if site.outlying_inputs is not None or (site.is_embedding and not self._is_narrow(site)):
-                weight, name, note = round_embedding(site, scheme, recipe.scale_dtype)
+    def _quantize_without_text(self, target: Target) -> tuple[list[QuantizedWeight], str, str | None]:
+        recipe, scheme = self.recipe, self.schemes[target]
+        with naming(target):
+            if target.outlying_inputs is not None or (target.is_embedding and not self._is_narrow(target)):
+                weight, name, note = round_embedding(target, scheme, recipe.scale_dtype)
                 return [weight], name, note
             method = recipe.method if recipe.method in WEIGHT_METHODS else Method.RTN
-            return [WEIGHT_METHODS[method](values, scheme, recipe) for values in site.floats()], str(method), None
+            return [WEIGHT_METHODS[method](values, scheme, recipe) for values in target.floats()], str(method), None
 
-    def _with_text(self, block: Block) -> Iterable[Finished]:
+    def _with_text(self, block: Block) -> Iterable[TargetResult]:
         # A head's inputs share a large mean, whose error only GPTQ cancels.
-        method = Method.GPTQ if any(site.is_head for site in block.schemes) else self.recipe.method
-        for site, solved in BLOCK_METHODS[method](block, self.recipe):
-            with naming(site):
+        method = Method.GPTQ if any(target.is_head for target in block.schemes) else self.recipe.method
+        for target, solved in BLOCK_METHODS[method](block, self.recipe):
+            with naming(target):
                 weights = [
-                    weight or WEIGHT_METHODS[Method.RTN](matrix.floats(), block.schemes[site], self.recipe)
-                    for weight, matrix in zip(solved, site.watched, strict=True)
+                    weight or WEIGHT_METHODS[Method.RTN](matrix.floats(), block.schemes[target], self.recipe)
+                    for weight, matrix in zip(solved, target.observed, strict=True)
                 ]
             missed = [str(index) for index, weight in enumerate(solved) if weight is None]
             if len(missed) == len(solved):
-                yield Finished(
-                    site, weights, str(Method.RTN), block.reasons.get(site, "no calibration token reached it")
+                yield TargetResult(
+                    target, weights, str(Method.RTN), block.reasons.get(target, "no calibration token reached it")
                 )
             else:
                 note = f"no calibration token reached experts {', '.join(missed)}, which are rounded to nearest"
-                yield Finished(site, weights, str(method), note if missed else block.reasons.get(site))
+                yield TargetResult(target, weights, str(method), note if missed else block.reasons.get(target))

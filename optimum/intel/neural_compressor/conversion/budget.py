@@ -15,8 +15,8 @@ from ..weight import BITS, WHOLE_ROW, Rounding, Scheme
 from .calibration.gradients import backpropagate
 from .checks import naming
 from .model.selection import overridden, wanted_scheme
-from .model.targets import Site
-from .ranks import Team
+from .model.targets import Target
+from .ranks import Ranks
 from .resume.journal import Journal, Tensors
 
 GROUP_SIZES = (32, 64, 128, 192, 256)
@@ -37,19 +37,19 @@ class Budget:
                 size = dtype.itemsize if dtype and isinstance(tensor, torch.nn.Parameter) else max(size, 4)
             self.float_bytes[name] = 0 if name in tied else entry_bytes(name, tensor.numel() * size)
 
-    def prepare(self, sites: list[Site]) -> None:
+    def prepare(self, targets: list[Target]) -> None:
         """Raises if even the smallest schemes are too large."""
         assert self.recipe.max_bytes
-        together: dict[Site, list[Site]] = {}
-        for site in sites:  # Layers with the same inputs run fused.
-            together.setdefault(site.leader or site, []).append(site)
+        together: dict[Target, list[Target]] = {}
+        for target in targets:  # Layers with the same inputs run fused.
+            together.setdefault(target.leader or target, []).append(target)
         self.units = list(together.values())
         self.options = [self._options(unit) for unit in self.units]
         self.sizes = [
             [sum(map(self._bytes, unit, option)) for option in options]
             for unit, options in zip(self.units, self.options, strict=True)
         ]
-        quantized = {name for site in sites for name in site.names}
+        quantized = {name for target in targets for name in target.names}
         fixed = sum(size for name, size in self.float_bytes.items() if name not in quantized)
         self.free_bytes = self.recipe.max_bytes - fixed
         if (least := sum(map(min, self.sizes))) > self.free_bytes:
@@ -58,20 +58,22 @@ class Budget:
                 f"{math.ceil((fixed + least) / 1e3) / 1e3:.3f} MB."
             )
 
-    def choose(self, samples: list[torch.Tensor], team: Team, journal: Journal) -> dict[Site, Scheme]:
-        chosen = journal.remember("schemes", lambda: self._allocate(samples, team))["options"].tolist()
+    def choose(self, samples: list[torch.Tensor], ranks: Ranks, journal: Journal) -> dict[Target, Scheme]:
+        chosen = journal.remember("schemes", lambda: self._allocate(samples, ranks))["options"].tolist()
         options = (options[index] for options, index in zip(self.options, chosen, strict=True))
         return {
-            site: scheme for pair in zip(self.units, options, strict=True) for site, scheme in zip(*pair, strict=True)
+            target: scheme
+            for pair in zip(self.units, options, strict=True)
+            for target, scheme in zip(*pair, strict=True)
         }
 
-    def _options(self, unit: list[Site]) -> list[tuple[Scheme, ...]]:
-        """Each has a scheme for every site of the unit."""
+    def _options(self, unit: list[Target]) -> list[tuple[Scheme, ...]]:
+        """Each has a scheme for every target of the unit."""
         recipe, inputs = self.recipe, unit[0].inputs
-        fixed = [overridden(site, recipe) for site in unit]
-        for site, fields in zip(unit, fixed, strict=True):
-            if site.is_embedding and not recipe.free_embeddings:
-                fields.setdefault("bits", wanted_scheme(site, recipe).bits)
+        fixed = [overridden(target, recipe) for target in unit]
+        for target, fields in zip(unit, fixed, strict=True):
+            if target.is_embedding and not recipe.free_embeddings:
+                fields.setdefault("bits", wanted_scheme(target, recipe).bits)
         sizes = [fields["group_size"] for fields in fixed if "group_size" in fields][:1]
         options = []
         for bits, size in product(BITS, sizes or (*GROUP_SIZES, WHOLE_ROW)):
@@ -83,46 +85,48 @@ class Budget:
             )
         return list(dict.fromkeys(options))
 
-    def _bytes(self, site: Site, scheme: Scheme) -> int:
-        return len(site.watched) * weight_bytes(site.names, scheme, site.outputs, site.inputs, self.recipe.scale_dtype)
+    def _bytes(self, target: Target, scheme: Scheme) -> int:
+        return len(target.observed) * weight_bytes(
+            target.names, scheme, target.outputs, target.inputs, self.recipe.scale_dtype
+        )
 
-    def _allocate(self, samples: list[torch.Tensor], team: Team) -> Tensors:
-        measured = self._measure(samples, team)
+    def _allocate(self, samples: list[torch.Tensor], ranks: Ranks) -> Tensors:
+        measured = self._measure(samples, ranks)
 
         def costs(index: int) -> list[float]:
             total = torch.zeros(len(self.options[index]), dtype=torch.float64)
-            for site, schemes in zip(self.units[index], zip(*self.options[index], strict=True), strict=True):
-                rounding = self.recipe.rounding if site.outlying_inputs is None else Rounding.NONE
-                for values, sensitivity in zip(site.floats(), measured[site], strict=True):
+            for target, schemes in zip(self.units[index], zip(*self.options[index], strict=True), strict=True):
+                rounding = self.recipe.rounding if target.outlying_inputs is None else Rounding.NONE
+                for values, sensitivity in zip(target.floats(), measured[target], strict=True):
                     total += torch.tensor(sensitivity.costs(values, list(schemes), rounding), dtype=torch.float64)
             with naming(self.units[index][0]):
                 if not total.isfinite().all():
                     raise ValueError("its calibration inputs or their gradients hold NaN or infinity")
             return total.tolist()
 
-        all_costs = team.share(range(len(self.units)), [sizes[0] for sizes in self.sizes], costs)
+        all_costs = ranks.share(range(len(self.units)), [sizes[0] for sizes in self.sizes], costs)
         return {"options": torch.tensor(allocate(self.sizes, all_costs, self.free_bytes))}
 
-    def _measure(self, samples: list[torch.Tensor], team: Team) -> dict[Site, list[Sensitivity]]:
+    def _measure(self, samples: list[torch.Tensor], ranks: Ranks) -> dict[Target, list[Sensitivity]]:
         assert self.recipe.calibration
-        sites = [site for unit in self.units for site in unit]
-        measured = {site: [self._sensitivity(site) for _ in site.watched] for site in sites}
-        pairs = [pair for site in sites for pair in zip(site.watched, measured[site], strict=True)]
+        targets = [target for unit in self.units for target in unit]
+        measured = {target: [self._sensitivity(target) for _ in target.observed] for target in targets}
+        pairs = [pair for target in targets for pair in zip(target.observed, measured[target], strict=True)]
         for matrix, sensitivity in pairs:
             matrix.on_gradient, matrix.on_lookup_gradient = sensitivity.add_product, sensitivity.add_lookup
         length = LAYER_WISE_WINDOW_TOKENS if self.recipe.layer_wise else WINDOW_TOKENS
         windows = [sample[:length] for sample in samples[:: -(-len(samples) // WINDOWS)]]
-        for _ in backpropagate(self.model, windows, team, self.recipe.calibration.seed, "what each layer costs"):
+        for _ in backpropagate(self.model, windows, ranks, self.recipe.calibration.seed, "what each layer costs"):
             pass
         for matrix, sensitivity in pairs:
             matrix.on_gradient = matrix.on_lookup_gradient = None
-            team.sum_(sensitivity.sums)
+            ranks.sum_(sensitivity.sums)
             if sensitivity.hessian:
-                team.sum_(sensitivity.hessian.lower)
+                ranks.sum_(sensitivity.hessian.lower)
         return measured
 
-    def _sensitivity(self, site: Site) -> Sensitivity:
+    def _sensitivity(self, target: Target) -> Sensitivity:
         method = self.recipe.method
         # The other methods gain about the same in each layer, but any calibrated head takes GPTQ.
-        is_calibrated = method in (Method.GPTQ, Method.BEST) or (method.calibrates and site.is_head)
-        return Sensitivity(site.outputs, site.inputs, is_calibrated, site.stacked, site.device)
+        is_calibrated = method in (Method.GPTQ, Method.BEST) or (method.calibrates and target.is_head)
+        return Sensitivity(target.outputs, target.inputs, is_calibrated, target.stacked, target.device)

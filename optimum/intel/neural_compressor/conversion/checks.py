@@ -10,15 +10,15 @@ from transformers import PreTrainedModel
 from ..configuration.recipe import Method, Recipe
 from ..nn.tensor import MatrixTensor
 from ..weight import is_finite
-from .model.targets import Site, values_of
+from .model.targets import Target, values_of
 
 
 @contextmanager
-def naming(site: Site) -> Iterator[None]:
+def naming(target: Target) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{site.name} can't be quantized: {error}.") from error
+        raise ValueError(f"{target.name} can't be quantized: {error}.") from error
 
 
 def check_float_model(model: Any) -> None:

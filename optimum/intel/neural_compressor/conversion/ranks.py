@@ -1,4 +1,4 @@
-"""The processes that share one quantization under `torchrun`. A lone process is a team of one."""
+"""The processes that share one quantization under `torchrun`. A lone process is rank 0 of 1."""
 
 import functools
 import io
@@ -25,14 +25,14 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Team:
+class Ranks:
     def __init__(self, group: Any = None, device: torch.device = CPU) -> None:
         self.group, self.device = group, device
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
-    def on(self, device: torch.device) -> "Team":
+    def on(self, device: torch.device) -> "Ranks":
         """What other ranks send from their GPUs arrives on `device`."""
-        return Team(self.group, device)
+        return Ranks(self.group, device)
 
     def own(self, items: Sequence[Item]) -> list[Item]:
         return list(items[self.rank :: self.size])
@@ -97,16 +97,16 @@ class _TensorUnpickler(pickle.Unpickler):
         return tensors[0].to(self.device)
 
 
-def current_team() -> Team:
+def current_ranks() -> Ranks:
     launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     if os.environ.get(SWITCH) == "0" or not dist.is_available() or not (launched or dist.is_initialized()):
-        return Team()
+        return Ranks()
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=PATIENCE)
-    return _team_within(dist.group.WORLD)
+    return _ranks_within(dist.group.WORLD)
 
 
 @functools.cache
-def _team_within(world: Any) -> Team:
+def _ranks_within(world: Any) -> Ranks:
     # A group of our own: the program's may be for GPUs only, or give up after minutes.
-    return Team(dist.new_group(backend="gloo", timeout=PATIENCE))
+    return Ranks(dist.new_group(backend="gloo", timeout=PATIENCE))

@@ -15,7 +15,7 @@ from torch import nn
 from ..checkpoint.report import LayerRecord, Report
 from ..configuration.recipe import Method, Recipe
 from ..nn.layers import run_experts_one_by_one
-from .blockwise import Walk
+from .blockwise import Blockwise
 from .budget import Budget
 from .calibration.samples import read_samples, write_samples
 from .checks import check_float_model, check_method
@@ -33,16 +33,16 @@ from .model.state import (
     replaced_since,
     undone_on_error,
 )
-from .model.targets import Site, find_sites, values_of
-from .offload.device import Shuttle
-from .ranks import Team, current_team
+from .model.targets import Target, find_targets, values_of
+from .offload.device import DeviceOffload
+from .ranks import Ranks, current_ranks
 from .resume.journal import Journal, scratch_folder
 
 
 @torch.no_grad()
 def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | None = None) -> Report:
     """What stays float ends as `dtype`, if given. After an error or Ctrl-C the model is as it was."""
-    with current_team().locking(recipe.work_dir):
+    with current_ranks().locking(recipe.work_dir):
         return _quantize(model, recipe, tokenizer, dtype)
 
 
@@ -52,65 +52,67 @@ def _quantize(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | N
     if check := CHECKS.get(recipe.method):
         check()
     samples = read_samples(model, tokenizer, recipe)
-    shuttle = Shuttle.for_model(model, recipe.device)
-    sites = find_sites(model, shuttle=shuttle)
-    mark_excluded(sites, recipe)
+    offload = DeviceOffload.for_model(model, recipe.device)
+    targets = find_targets(model, offload=offload)
+    mark_excluded(targets, recipe)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
-    passed_over = _large_weights_of_other_kinds(model, sites, report.float_bytes)
+    passed_over = _large_weights_of_other_kinds(model, targets, report.float_bytes)
     dtype = recipe.model_dtype or dtype
     budget = Budget(model, recipe, dtype) if recipe.max_bytes else None
-    team = current_team().on(shuttle.device)
-    journal = Journal(recipe.work_dir, _settings(model, recipe, samples, team) if recipe.work_dir else {}, team)
+    ranks = current_ranks().on(offload.device)
+    journal = Journal(recipe.work_dir, _settings(model, recipe, samples, ranks) if recipe.work_dir else {}, ranks)
 
     with undone_on_error(model), scratch_folder(recipe.work_dir) if recipe.layer_wise else nullcontext() as scratch:
         if scratch and not recipe.work_dir:
-            journal = Journal(Path(scratch, "finished"), {}, team)
+            journal = Journal(Path(scratch, "finished"), {}, ranks)
         model.eval()
         give_own_config(model)
         run_experts_one_by_one(model)
         # All measuring is done in float32: 16-bit arithmetic is slow on most CPUs, and coarse.
         float_state = Snapshot(model)
-        cast(model, torch.float32, keep=(weights := {id(site.weight) for site in sites}))
-        relocate(model, shuttle.device, keep=weights)
-        probe(model, sites)
-        if not (chosen := [site for site in sites if not site.why_float]):
+        cast(model, torch.float32, keep=(weights := {id(target.weight) for target in targets}))
+        relocate(model, offload.device, keep=weights)
+        probe(model, targets)
+        if not (chosen := [target for target in targets if not target.why_float]):
             raise ValueError(f"{type(model).__name__} has no layer left to quantize.")
-        for site in sites:
-            site.release(torch.float32) if site.why_float else site.watch()
+        for target in targets:
+            target.release(torch.float32) if target.why_float else target.observe()
         if budget:
             budget.prepare(chosen)
 
         if recipe.calibration and samples is None:
-            written = journal.remember("text", lambda: {"ids": write_samples(model, tokenizer, recipe, chosen, team)})
+            written = journal.remember("text", lambda: {"ids": write_samples(model, tokenizer, recipe, chosen, ranks)})
             samples = list(written["ids"].cpu())
         if budget and samples:
-            schemes = budget.choose(samples, team, journal)
+            schemes = budget.choose(samples, ranks, journal)
         else:
-            schemes = {site: wanted_scheme(site, recipe).fitted(site.inputs) for site in chosen}
+            schemes = {target: wanted_scheme(target, recipe).fitted(target.inputs) for target in chosen}
         before = float_parameters(model)
-        walk = Walk(
-            model, schemes, recipe, team, journal, Path(scratch) if scratch else None, dtype or sites[0].weight.dtype
+        blockwise = Blockwise(
+            model, schemes, recipe, ranks, journal, Path(scratch) if scratch else None, dtype or targets[0].weight.dtype
         )
         predictions = None
         if recipe.method == Method.BEST and samples:
-            note = partial(note_predictions, model, tokenizer, recipe, chosen, samples, team)
+            note = partial(note_predictions, model, tokenizer, recipe, chosen, samples, ranks)
             predictions = journal.remember("predictions", note)
-        walk.quantize(samples or [])
+        blockwise.quantize(samples or [])
         if predictions:
-            walk.tune(predictions)
+            blockwise.tune(predictions)
         changed = replaced_since(before, model)
 
         float_state.restore()
-        for site in sites:
-            if site in schemes:
-                site.settle(walk.matrices[site])
-            elif site.weight.is_meta:
-                site.release(site.weight.dtype, shuttle.home)
+        for target in targets:
+            if target in schemes:
+                target.settle(blockwise.matrices[target])
+            elif target.weight.is_meta:
+                target.release(target.weight.dtype, offload.home)
         if dtype:
             cast(model, dtype)
         for name, values in changed.items():
             replace_parameter(model, name, values.to(model.get_parameter(name)))
-    report.layers = [walk.records.get(site) or LayerRecord(site.name, note=site.why_float) for site in sites]
+    report.layers = [
+        blockwise.records.get(target) or LayerRecord(target.name, note=target.why_float) for target in targets
+    ]
     report.layers += passed_over
     if recipe.calibration and samples:
         report.calibration_tokens = sum(map(len, samples))
@@ -118,8 +120,8 @@ def _quantize(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | N
     return report
 
 
-def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, team: Team) -> dict[str, str]:
-    """All that decides the result, so that a run goes on only from its own pieces. It holds no text or path."""
+def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, ranks: Ranks) -> dict[str, str]:
+    """All that decides the result, so that a run goes on only from its own entries. It holds no text or path."""
     calibration = recipe.calibration and replace(recipe.calibration, dataset=None, column=None)
     plain = asdict(replace(recipe, calibration=calibration, tokenizer=None, work_dir=None, layer_wise=None))
     del plain["device"]
@@ -128,7 +130,7 @@ def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, te
         "the model's weights": _checksum(map(values_of, model.parameters())),
         "the model's config": str(zlib.crc32(json.dumps(config, sort_keys=True, default=str).encode())),
         "the dataset": _checksum(samples or []),
-        "the number of processes": str(team.size),
+        "the number of processes": str(ranks.size),
     }
 
 
@@ -139,9 +141,9 @@ def _checksum(tensors: Iterable[torch.Tensor]) -> str:
     return str(checksum)
 
 
-def _large_weights_of_other_kinds(model: nn.Module, sites: list[Site], total_bytes: int) -> list[LayerRecord]:
+def _large_weights_of_other_kinds(model: nn.Module, targets: list[Target], total_bytes: int) -> list[LayerRecord]:
     """Reported, since they explain a model that shrinks less than its bits promise."""
-    known = {id(site.weight) for site in sites}
+    known = {id(target.weight) for target in targets}
     return [
         LayerRecord(name.removesuffix(".weight"), note="it is no linear layer, embedding or stack of experts")
         for name, weight in model.named_parameters()

@@ -32,7 +32,7 @@ from ..conversion.model.state import undone_on_error
 from ..conversion.offload.disk import ON_DISK, read_on_demand
 from ..conversion.weight_only import quantize_model
 from ..data.tokenizer import require_tokenizer, tokenizer_beside
-from ..kernels.backends import staging
+from ..kernels.backends import deferred_packing
 from ..kernels.devices import CPU
 from ..model_files import Source
 from ..nn.layers import memory_footprint
@@ -107,7 +107,7 @@ class INCHfQuantizer(HfQuantizer):
             config = config_from_options(reader.manifest.options)
         except (TypeError, ValueError) as error:
             raise ValueError(f"The quantization_config of config.json is damaged: {error}") from error
-        with staging(self.placement is not None):
+        with deferred_packing(self.placement is not None):
             reader.load_weights(model)
         place(model, self.placement)
         _equip(model, self, config, reader.report)

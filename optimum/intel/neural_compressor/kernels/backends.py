@@ -29,29 +29,29 @@ Backend = type[PackedMatrix]
 CPU_BACKENDS: tuple[Backend, ...] = (NativeMatrix, AtenMatrix, PortableMatrix, TritonMatrix, IpexCpuMatrix)
 GPU_BACKENDS: tuple[Backend, ...] = (GpuMatrix, TritonMatrix, AtenGpuMatrix, PortableGpuMatrix, IpexXpuMatrix)
 
-_is_staging = ContextVar("is_staging", default=False)
+_is_deferred = ContextVar("is_deferred", default=False)
 
 
-class StagedMatrix(PortableMatrix):
+class DeferredMatrix(PortableMatrix):
     """A weight as it was read, on its way to a device."""
 
 
 @contextmanager
-def staging(wanted: bool = True) -> Iterator[None]:
+def deferred_packing(wanted: bool = True) -> Iterator[None]:
     """What is packed meanwhile waits for `move`, which saves packing it for the CPU first."""
-    token = _is_staging.set(wanted or _is_staging.get())
+    token = _is_deferred.set(wanted or _is_deferred.get())
     try:
         yield
     finally:
-        _is_staging.reset(token)
+        _is_deferred.reset(token)
 
 
 def pack(
     weight: QuantizedWeight, *, rounding: Rounding = Rounding.ONCE, is_table: bool = False, convolves: bool = False
 ) -> PackedMatrix:
     """For the device that `weight` is on. `is_table` says that rows will be looked up, as in an embedding."""
-    if _is_staging.get():
-        return StagedMatrix(weight, rounding, is_table)
+    if _is_deferred.get():
+        return DeferredMatrix(weight, rounding, is_table)
     weight.check_rounding(rounding)
     pack_inner = partial(pack, rounding=rounding, is_table=is_table, convolves=convolves)
     # The kernels that round whole rows multiply as they do so.
@@ -66,7 +66,7 @@ def pack(
 
 
 def move(matrix: Matrix, device: torch.device, convolves: bool = False) -> Matrix:
-    if matrix.device == device and not isinstance(matrix, StagedMatrix):
+    if matrix.device == device and not isinstance(matrix, DeferredMatrix):
         return matrix
     if not isinstance(matrix, PackedMatrix) or device.type == "meta":
         raise ValueError(f"A quantized weight can't move to {device}.")

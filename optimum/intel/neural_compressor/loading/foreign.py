@@ -18,7 +18,7 @@ from ..configuration.recipe import FLOAT_BITS
 from ..configuration.values import FLOAT_NAMES, read_dtype_name
 from ..conversion.methods.embeddings import round_embeddings
 from ..conversion.model.state import cast
-from ..conversion.model.targets import Site, find_sites
+from ..conversion.model.targets import Target, find_targets
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import finish_quantized
 from ..nn.tensor import MatrixTensor
@@ -49,7 +49,7 @@ def load_foreign(saved: SavedModel) -> Any:
     model = _assemble(saved, empty, contents, pooler_options(type(empty), saved.file) | options)
     take_unused(model)  # They are named above.
 
-    sites = find_sites(model)
+    sites = find_targets(model)
     embeddings = [site for site in sites if _is_float_embedding(site)] if wanted.embedding_bits != FLOAT_BITS else []
     cast(model, torch.float32, keep={id(site.weight) for site in embeddings})
     records = round_embeddings(model, embeddings, wanted.rounding) if embeddings else {}
@@ -69,7 +69,7 @@ def _assemble(saved: SavedModel, empty: Any, contents: Contents, options: dict[s
     for tied, source in empty.all_tied_weights_keys.items():
         if tied in floats and source in floats and torch.equal(floats[tied], floats[source]):
             del floats[tied]
-    for site in filter(_is_float_embedding, find_sites(empty)):
+    for site in filter(_is_float_embedding, find_targets(empty)):
         weights |= {key: floats.pop(key) for key in site.names if key in floats}
     config = copy.deepcopy(empty.config)
     config.dtype = torch.float32
@@ -78,11 +78,11 @@ def _assemble(saved: SavedModel, empty: Any, contents: Contents, options: dict[s
     return model
 
 
-def _is_float_embedding(site: Site) -> bool:
+def _is_float_embedding(site: Target) -> bool:
     return site.is_embedding and not site.why_float and not isinstance(site.weight, MatrixTensor)
 
 
-def _record(site: Site, stored_as: Format) -> LayerRecord:
+def _record(site: Target, stored_as: Format) -> LayerRecord:
     if not isinstance(site.weight, MatrixTensor):
         return LayerRecord(site.name, note=site.why_float or "it was stored as float")
     matrix: Any = site.weight.matrices[0]

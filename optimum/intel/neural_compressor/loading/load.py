@@ -14,12 +14,12 @@ from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.checks import check_float_config
 from ..conversion.configs import check_config, on_device
 from ..conversion.offload.disk import ON_DISK, is_memory_short, read_on_demand
-from ..conversion.ranks import current_team
+from ..conversion.ranks import current_ranks
 from ..conversion.resume.journal import scratch_folder
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import quantize_in_place
 from ..integrations.peft.fit import check_fits
-from ..kernels.backends import staging
+from ..kernels.backends import deferred_packing
 from ..kernels.devices import CPU
 from ..model_files import Source, find_file, hub_options_of
 from ..nn.placement import Placement, place
@@ -65,7 +65,7 @@ def load_model(
     if wanted is not None:
         model = _load_and_quantize(saved, wanted)
     else:
-        with staging(placement is not None), blaming_config(saved.architecture, config):
+        with deferred_packing(placement is not None), blaming_config(saved.architecture, config):
             model = LOADERS[saved.saved_by](saved)
     model.model_save_dir = saved.file.path.parent if saved.file and wanted is None else None
     # A float model has a summary too, if it was pruned or distilled.
@@ -108,7 +108,7 @@ def _check_before_download(name: str, model_class: Any, config: Any, wanted: Any
     if not (architecture or may_go_layer_wise):
         return
     parameters = build_empty(architecture or model_class, config, trust).num_parameters()
-    if may_go_layer_wise and current_team().total(is_memory_short(parameters, config.dtype)):  # All ranks work alike.
+    if may_go_layer_wise and current_ranks().total(is_memory_short(parameters, config.dtype)):  # All ranks work alike.
         if wanted.recipe().method == Method.BEST:
             raise ValueError(
                 f"{name} is too large for the free memory, and the method best can't work layer by layer. "

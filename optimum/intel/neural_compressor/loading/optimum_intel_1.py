@@ -16,7 +16,7 @@ from ..checkpoint.report import LayerRecord, Report
 from ..checkpoint.weight_files import match_names, renamer, spellings
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..conversion.int8.input_group import WORDS
-from ..conversion.model.targets import NARROWEST_TABLE, Site, find_sites
+from ..conversion.model.targets import NARROWEST_TABLE, Target, find_targets
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import finish_quantized
 from ..kernels.backends import pack
@@ -58,7 +58,7 @@ def load_pickle(saved: SavedModel) -> Any:
         if old.approach:
             say_once(f"{name} has no int8 layer, and runs as float32. To quantize it: {command}")
         return model
-    layers = [_record(site, old.is_static) for site in find_sites(model, convolutions=True)]
+    layers = [_record(site, old.is_static) for site in find_targets(model, convolutions=True)]
     report = Report(model.dtype.itemsize * model.num_parameters(), layers)
     wanted = PostTrainingQuantConfig(approach="static" if old.is_static else "dynamic")
     return finish_quantized(model, wanted, report, find_tokenizer(name, **saved.hub_options))
@@ -85,7 +85,7 @@ def _check_depth(empty: Any, weights: dict[str, torch.Tensor]) -> None:
             raise ValueError(f"it stores {key}, but config.json has fewer layers")
 
 
-def _record(site: Site, is_static: bool) -> LayerRecord:
+def _record(site: Target, is_static: bool) -> LayerRecord:
     if not isinstance(site.weight, MatrixTensor):
         return LayerRecord(site.name, note=site.why_float or "the old folder has no int8 matrix for it")
     matrix: Any = site.weight.matrices[0]

@@ -11,14 +11,14 @@ from ..kernels.matrix import Matrix, Window, check_ids, convolve_floats
 WIDENED_VALUES = 1 << 21
 
 
-class WatchedMatrix(Matrix):
+class ObservedMatrix(Matrix):
     """Stands for diag(row_scales) values diag(column_scales). The values are never changed, or kept in memory."""
 
     def __init__(self, read: Callable[[], torch.Tensor], outputs: int, inputs: int, device: torch.device) -> None:
         self.read, self.outputs, self.inputs, self.device = read, outputs, inputs, device
         self.row_scales: torch.Tensor | None = None
         self.column_scales: torch.Tensor | None = None
-        self.on_input: Callable[[WatchedMatrix, torch.Tensor], None] | None = None
+        self.on_input: Callable[[ObservedMatrix, torch.Tensor], None] | None = None
         # Given a product's inputs, and the gradients of its outputs and inputs; each [tokens, width].
         self.on_gradient: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
         # Given a lookup's ids [tokens], and the gradients of its rows.
@@ -83,7 +83,7 @@ class _Product(torch.autograd.Function):
     """Reads the weight again for the backward pass. Autograd would keep a float32 copy of the whole model."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, matrix: WatchedMatrix) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, matrix: ObservedMatrix) -> torch.Tensor:
         ctx.matrix = matrix
         if matrix.on_gradient:
             ctx.save_for_backward(x)

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from .ranks import whole
-from .technique import Export, Run, Technique
+from .technique import Export, Technique, TrainingRun
 
 ORDER = ("pruning", "distillation", "quantization")
 STATE_FILE = "inc_state.safetensors"
@@ -29,7 +29,7 @@ class Compression(TrainerCallback):
         self.configs: dict[str, Any] = {}  # What each was made from.
         self.skeleton: Any = None
 
-    def add(self, technique: Technique, config: Any, model: Any, run: Run) -> None:
+    def add(self, technique: Technique, config: Any, model: Any, run: TrainingRun) -> None:
         """It takes the place of an earlier one of its kind."""
         if technique.name == "quantization" and self.find(technique.name):
             raise ValueError("The model is being trained with another quantization_config: make a new trainer.")

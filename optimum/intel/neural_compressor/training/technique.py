@@ -10,7 +10,7 @@ Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     args: Any  # The TrainingArguments.
     tokenizer: Any
     # One shuffled pass over the training set, on the model's device. Every call and every rank gets the same batches.
@@ -22,7 +22,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardPass:
     """One forward pass of training."""
 
     inputs: Inputs  # What the model was given, labels included.
@@ -52,7 +52,7 @@ class Technique:
     columns: tuple[str, ...] = ()  # Of the dataset: they survive column removal, and the model does not get them.
     needs_labels = True  # False if `loss` gives one that can do without the task's.
 
-    def prepare(self, model: Any, run: Run) -> None:
+    def prepare(self, model: Any, run: TrainingRun) -> None:
         """Checks and changes the model, once, before it is wrapped or sharded and before there is an optimizer.
 
         Parameters and persistent buffers that it adds to the model are trained, saved and restored with the others.
@@ -64,7 +64,7 @@ class Technique:
     def before_forward(self) -> None:
         """Before each forward pass of training, which `loss` then follows."""
 
-    def loss(self, loss: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def loss(self, loss: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Takes and returns a mean over this batch. The trainer scales it for accumulation and for ranks."""
         return loss
 

@@ -24,7 +24,7 @@ from .distillation.logits import logits_of, soft_loss
 from .pruning.technique import percent_of_zeros
 from .ranks import whole
 from .saving import check_not_input, save_final
-from .technique import Batch, Inputs, Run, Technique
+from .technique import ForwardPass, Inputs, Technique, TrainingRun
 from .unused_columns import NamesUnusedColumns
 from .verbs import Verbs
 
@@ -133,7 +133,7 @@ class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
             loss, outputs = torch.zeros((), device=self.args.device), model(**inputs)
         loss = loss.mean() / ranks
         for technique in techniques:
-            loss = technique.loss(loss, Batch(inputs, columns, outputs))
+            loss = technique.loss(loss, ForwardPass(inputs, columns, outputs))
         return (loss * share, outputs) if return_outputs else loss * share
 
     def compute_distillation_loss(self, student_outputs: Any, teacher_outputs: Any) -> torch.Tensor:
@@ -233,7 +233,7 @@ class INCTrainer(Verbs, NamesUnusedColumns, CheckpointingTrainer):
                 for inputs in self._batches(model, self.train_dataset, self.args.per_device_train_batch_size)
             )
 
-        run = Run(
+        run = TrainingRun(
             self.args,
             self.processing_class,
             batches,

@@ -20,7 +20,7 @@ FIRST_WITHOUT_PADDING = (0, 18)
 
 
 @dataclass(frozen=True)
-class Group:
+class ConfigGroup:
     targets: list[str]
     layout: Layout
     is_symmetric: bool
@@ -42,7 +42,7 @@ def compressed_tensors_format(settings: Mapping[str, Any]) -> Format:
     return Format("compressed-tensors", read, "weight_scale", (*WEIGHT_PARTS, *ACTIVATION_PARTS), note=note)
 
 
-def _read_group(settings: Mapping[str, Any]) -> Group:
+def _read_group(settings: Mapping[str, Any]) -> ConfigGroup:
     require(settings, "format", *FORMATS)
     weights, targets = section(settings, "weights"), settings.get("targets")
     require(weights, "type", None, "int")
@@ -51,10 +51,10 @@ def _read_group(settings: Mapping[str, Any]) -> Group:
     if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
         raise ValueError(f"its config has targets={targets!r}")
     is_ordered = weights.get("actorder") in (True, "group", "dynamic")
-    return Group(targets, layout, bool(weights.get("symmetric", True)), strategy == "tensor", is_ordered)
+    return ConfigGroup(targets, layout, bool(weights.get("symmetric", True)), strategy == "tensor", is_ordered)
 
 
-def _candidates(groups: list[Group], layer: StoredLayer) -> list[Group]:
+def _candidates(groups: list[ConfigGroup], layer: StoredLayer) -> list[ConfigGroup]:
     """A name comes before a pattern, and that before a class. Targets may use names that the files don't."""
     try:
         by_pattern = [
@@ -72,7 +72,7 @@ def _candidates(groups: list[Group], layer: StoredLayer) -> list[Group]:
     return (by_name or by_pattern or by_class)[:1] or groups
 
 
-def _read(groups: list[Group], is_early: bool, layer: StoredLayer) -> QuantizedWeight:
+def _read(groups: list[ConfigGroup], is_early: bool, layer: StoredLayer) -> QuantizedWeight:
     if layer.class_name == "Conv1D":
         raise UnsupportedFile("it is a Conv1D, whose groups this format lays along the outputs")
     outputs, inputs = layer.outputs, layer.inputs

@@ -8,25 +8,25 @@ import torch
 from torch import nn
 
 from ...algorithms.hessian import Hessian
-from ...nn.observed import WatchedMatrix
+from ...nn.observed import ObservedMatrix
 from ...weight import QuantizedWeight, Scheme
 from ..methods.best.influence import Influence
 from ..methods.folds import Fold
-from ..model.targets import Site
+from ..model.targets import Target
 from ..offload.heap import trim_heap
-from ..ranks import Team
-from .replay import Call
+from ..ranks import Ranks
+from .replay import BlockCall
 
-# What a method yields for each site of a block: a weight for each expert, or None for one that is left to be rounded
-# to nearest. The site is quantized in the model by the time that the method goes on.
-Solutions = Iterator[tuple[Site, list[QuantizedWeight | None]]]
+# What a method yields for each target of a block: a weight for each expert, or None for one that is left to be rounded
+# to nearest. The target is quantized in the model by the time that the method goes on.
+Solutions = Iterator[tuple[Target, list[QuantizedWeight | None]]]
 
 
 @dataclass(eq=False)
 class Inputs:
     """What some matrices are all given."""
 
-    users: list[tuple[Site, WatchedMatrix]]
+    users: list[tuple[Target, ObservedMatrix]]
     hessian: torch.Tensor
 
     @property
@@ -37,52 +37,54 @@ class Inputs:
 @dataclass
 class Block:
     module: nn.Module
-    schemes: dict[Site, Scheme]  # Its sites that are to be quantized. They start as float, and watched.
-    calls: list[Call]  # This rank's share of the batches, as they come from the quantized blocks before.
-    team: Team
+    schemes: dict[Target, Scheme]  # Its targets that are to be quantized. They start as float, and observed.
+    calls: list[BlockCall]  # This rank's share of the batches, as they come from the quantized blocks before.
+    ranks: Ranks
     shrinkage: float  # How far, at least, to distrust the correlations that the text shows.
     dtype: torch.dtype  # What its norms and biases will be stored as.
     folds: list[Fold] = field(default_factory=list)
-    influences: dict[Site, Influence] = field(default_factory=dict)
-    # For the report: why a site got less than the method's all, if not because no token reached it.
-    reasons: dict[Site, str] = field(default_factory=dict)
+    influences: dict[Target, Influence] = field(default_factory=dict)
+    # For the report: why a target got less than the method's all, if not because no token reached it.
+    reasons: dict[Target, str] = field(default_factory=dict)
 
-    def gather(self, sites: Sequence[Site], token_weights: dict[Site, torch.Tensor] | None = None) -> list[Inputs]:
+    def gather(
+        self, targets: Sequence[Target], token_weights: dict[Target, torch.Tensor] | None = None
+    ) -> list[Inputs]:
         """Over all ranks, in the order of first use. `token_weights` are [samples, length]."""
-        users = [(site, matrix) for site in sites for matrix in site.watched]
-        weights = {site.watched[0]: table for site, table in (token_weights or {}).items()}
+        users = [(target, matrix) for target in targets for matrix in target.observed]
+        weights = {target.observed[0]: table for target, table in (token_weights or {}).items()}
         own = self._own_hessians([matrix for _, matrix in users], weights)
         trim_heap()
         gathered = []
-        for indices in dict.fromkeys(indices for keys in self.team.gather(list(own)) for indices in keys):
-            hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs, sites[0].device)
-            self.team.sum_(hessian.lower)
-            hessian.tokens = int(self.team.total(hessian.tokens))
+        for indices in dict.fromkeys(indices for keys in self.ranks.gather(list(own)) for indices in keys):
+            hessian = own.pop(indices, None) or Hessian(users[indices[0]][1].inputs, targets[0].device)
+            self.ranks.sum_(hessian.lower)
+            hessian.tokens = int(self.ranks.total(hessian.tokens))
             shrinkage = max(self.shrinkage, hessian.shrinkage_for_few_tokens())
             gathered.append(Inputs([users[index] for index in indices], hessian.matrix(shrinkage)))
         return gathered
 
     def solve(
-        self, sites: Sequence[Site], gathered: list[Inputs], quantize: Callable[[Inputs], list[QuantizedWeight]]
+        self, targets: Sequence[Target], gathered: list[Inputs], quantize: Callable[[Inputs], list[QuantizedWeight]]
     ) -> Solutions:
         """`quantize` gives a weight for each user of the inputs."""
-        results = self.team.share(gathered, [inputs.work for inputs in gathered], quantize)
+        results = self.ranks.share(gathered, [inputs.work for inputs in gathered], quantize)
         solved = {
             matrix: weight
             for inputs, weights in zip(gathered, results, strict=True)
             for (_, matrix), weight in zip(inputs.users, weights, strict=True)
         }
-        for site in sites:
-            yield site, [solved.get(matrix) for matrix in site.watched]
+        for target in targets:
+            yield target, [solved.get(matrix) for matrix in target.observed]
 
     def _own_hessians(
-        self, matrices: list[WatchedMatrix], weights: dict[WatchedMatrix, torch.Tensor]
+        self, matrices: list[ObservedMatrix], weights: dict[ObservedMatrix, torch.Tensor]
     ) -> dict[tuple[int, ...], Hessian]:
         """By the indices of the matrices that are given the very same tensor."""
-        hessians: dict[WatchedMatrix, Hessian] = {}
+        hessians: dict[ObservedMatrix, Hessian] = {}
         last_input, last_hessian = None, None
 
-        def record(matrix: WatchedMatrix, x: torch.Tensor) -> None:
+        def record(matrix: ObservedMatrix, x: torch.Tensor) -> None:
             nonlocal last_input, last_hessian
             if not (last_hessian and x is last_input and hessians.setdefault(matrix, last_hessian) is last_hessian):
                 if matrix not in hessians:

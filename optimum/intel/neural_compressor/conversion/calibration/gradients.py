@@ -12,14 +12,14 @@ import torch
 
 from ..model.probe import run
 from ..offload.heap import trim_heap
-from ..ranks import Team
+from ..ranks import Ranks
 
 
-def backpropagate(model: Any, samples: list[torch.Tensor], team: Team, seed: int, purpose: str) -> Iterator[int]:
-    """Runs this rank's samples forward and back, and yields the index of each. Watched matrices see the gradients."""
-    own = team.own(range(len(samples)))
+def backpropagate(model: Any, samples: list[torch.Tensor], ranks: Ranks, seed: int, purpose: str) -> Iterator[int]:
+    """Runs this rank's samples forward and back, and yields the index of each. Observed matrices see the gradients."""
+    own = ranks.own(range(len(samples)))
     with _gradients_from_embeddings(model):
-        for index in team.progress(own, f"Measuring {purpose}", "window"):
+        for index in ranks.progress(own, f"Measuring {purpose}", "window"):
             generator = torch.Generator().manual_seed(seed + index)
             with torch.enable_grad():
                 output = run(model, samples[index][None])

@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 from ..model.probe import run
-from ..model.targets import Site
-from ..offload.hidden_states import Spill
-from ..ranks import Team
+from ..model.targets import Target
+from ..offload.hidden_states import HiddenStateOffload
+from ..ranks import Ranks
 
 
 @dataclass
@@ -35,14 +35,14 @@ class Batch:
 
 
 @dataclass
-class Call:
+class BlockCall:
     """What the model gives a block for one batch."""
 
     block: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     batch: Batch
-    spill: Spill | None
+    on_disk: HiddenStateOffload | None
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For one use. Some blocks add to their input in place, and some models keep a cache even when told not to."""
@@ -54,28 +54,30 @@ class Call:
         try:
             return self.block(*args, **kwargs)
         finally:
-            if self.spill:
-                self.spill.evict()
+            if self.on_disk:
+                self.on_disk.evict()
 
 
-def group_by_block(model: nn.Module, sites: Iterable[Site]) -> dict[nn.Module, list[Site]]:
+def group_by_block(model: nn.Module, targets: Iterable[Target]) -> dict[nn.Module, list[Target]]:
     """A block is an item of an outermost list of modules. A layer outside any list is a block by itself."""
-    blocks: dict[nn.Module, list[Site]] = {}
-    for site in sites:
+    blocks: dict[nn.Module, list[Target]] = {}
+    for target in targets:
         module = model
         # A tied head is calibrated as the head.
-        name = min(site.names, key=lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding))
+        name = min(
+            target.names, key=lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+        )
         for step in name.split(".")[:-1]:
             parent, module = module, module.get_submodule(step)
             if isinstance(parent, nn.ModuleList) and not isinstance(module, nn.ModuleList):
                 break
-        blocks.setdefault(module, []).append(site)
+        blocks.setdefault(module, []).append(target)
     return blocks
 
 
 def replay(
-    model: nn.Module, blocks: list[nn.Module], batches: list[Batch], team: Team, spill_folder: Path | None = None
-) -> Iterator[tuple[nn.Module, list[Call]]]:
+    model: nn.Module, blocks: list[nn.Module], batches: list[Batch], ranks: Ranks, offload_folder: Path | None = None
+) -> Iterator[tuple[nn.Module, list[BlockCall]]]:
     """Yields each block with this rank's calls of it. Last come those that no batch reaches, with none.
 
     What the caller does to a block before taking the next one shapes the inputs of the later ones.
@@ -90,19 +92,19 @@ def replay(
         run(model, batch.ids)
 
     def advance(index: int) -> None:
-        stopped, spill = passes[index].switch(), spills[index]
-        calls[index] = stopped and Call(stopped[0], stopped[1], stopped[2], batches[index], spill)
-        if stopped and spill:
-            spill.keep(leaf for leaf in tree_leaves(stopped) if type(leaf) is torch.Tensor)
+        stopped, on_disk = passes[index].switch(), offloads[index]
+        calls[index] = stopped and BlockCall(stopped[0], stopped[1], stopped[2], batches[index], on_disk)
+        if stopped and on_disk:
+            on_disk.keep(leaf for leaf in tree_leaves(stopped) if type(leaf) is torch.Tensor)
 
     def reached() -> list[int]:
         own = {waiting.index(call.block) for call in calls if call}
-        return [index for indices in team.gather(own) for index in indices]
+        return [index for indices in ranks.gather(own) for index in indices]
 
     hooks = [block.register_forward_pre_hook(stop, with_kwargs=True, prepend=True) for block in blocks]
     passes = [greenlet(partial(run_through, batch)) for batch in batches]
-    spills = [Spill(spill_folder) if spill_folder else None for _ in batches]
-    calls: list[Call | None] = [None] * len(batches)
+    offloads = [HiddenStateOffload(offload_folder) if offload_folder else None for _ in batches]
+    calls: list[BlockCall | None] = [None] * len(batches)
     try:
         here = list(range(len(batches)))
         while waiting:  # Nothing runs after the last block: the head's logits are large, and of no use.

@@ -14,8 +14,8 @@ from ...runtime.attach import attached
 from ...weight import Rounding, Scheme
 from ..checks import naming
 from ..model.probe import reads_text
-from ..model.targets import Site
-from ..ranks import Team
+from ..model.targets import Target
+from ..ranks import Ranks
 from .replay import Batch
 
 WRITER = Scheme(4, 32, symmetric=False)
@@ -50,25 +50,25 @@ def read_samples(model: Any, tokenizer: Any, recipe: Recipe) -> list[torch.Tenso
     return samples
 
 
-def write_samples(model: Any, tokenizer: Any, recipe: Recipe, sites: list[Site], team: Team) -> torch.Tensor:
+def write_samples(model: Any, tokenizer: Any, recipe: Recipe, targets: list[Target], ranks: Ranks) -> torch.Tensor:
     """The model writes with its weights rounded to nearest: good enough for this, and several times as fast."""
     calibration = recipe.calibration
     assert calibration
-    for site in sites:
-        scheme = (Scheme(8, 64, True) if site.is_embedding else WRITER).fitted(site.inputs)
-        with naming(site):
-            weights = [round_to_nearest(values, scheme, recipe.scale_dtype) for values in site.floats()]
-        site.hold([site.pack(weight, Rounding.ONCE) for weight in weights], torch.float32)
+    for target in targets:
+        scheme = (Scheme(8, 64, True) if target.is_embedding else WRITER).fitted(target.inputs)
+        with naming(target):
+            weights = [round_to_nearest(values, scheme, recipe.scale_dtype) for values in target.floats()]
+        target.hold([target.pack(weight, Rounding.ONCE) for weight in weights], torch.float32)
     count, length = calibration.samples, sample_length(model, calibration)
     with attached(model):
         own = write_windows(
             *(model, tokenizer, count, length, calibration.seed, "calibrate on", WRITER_TEMPERATURE),
-            share=slice(count * team.rank // team.size, count * (team.rank + 1) // team.size),
+            share=slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size),
             batch_tokens=LAYER_WISE_BATCH_TOKENS if recipe.layer_wise else BATCH_TOKENS,
         )
-    for site in sites:
-        site.watch()
-    return torch.stack([window for windows in team.gather(own) for window in windows])
+    for target in targets:
+        target.observe()
+    return torch.stack([window for windows in ranks.gather(own) for window in windows])
 
 
 def batched(samples: list[torch.Tensor], size: int) -> list[Batch]:

@@ -8,8 +8,8 @@ from torch import nn
 from ...configuration.int8_recipe import DEFAULT_ALPHAS, Int8Recipe
 from ...configuration.op_rules import LayerSettings, resolve
 from ...weight import Rounding
-from ..model.targets import Site
-from .input_group import Group, Level
+from ..model.targets import Target
+from .input_group import InputGroup, Level
 
 LADDER: list[Level] = [Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None]
 FEWEST_OUTPUTS = 16
@@ -22,48 +22,48 @@ def is_causal(model: Any) -> bool:
     return writes and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
 
 
-def read_settings(model: nn.Module, sites: list[Site], recipe: Int8Recipe) -> dict[Site, LayerSettings]:
+def read_settings(model: nn.Module, targets: list[Target], recipe: Int8Recipe) -> dict[Target, LayerSettings]:
     """Also marks the layers that stay float."""
-    layers = {site: [name.rpartition(".")[0] for name in site.names] for site in sites}
+    layers = {target: [name.rpartition(".")[0] for name in target.names] for target in targets}
     settings = resolve(recipe.rules, model, layers)
-    for site in sites:
-        is_task_head = site.outputs < FEWEST_OUTPUTS and not (site.is_table or site.stacked or is_causal(model))
-        if settings[site].stays_float:
-            site.why_float = "op_type_dict or op_name_dict leaves it float"
-        elif is_task_head and not (site.why_float or settings[site].weight.dtype):
-            site.why_float = f"it has fewer than {FEWEST_OUTPUTS} outputs"
+    for target in targets:
+        is_task_head = target.outputs < FEWEST_OUTPUTS and not (target.is_table or target.stacked or is_causal(model))
+        if settings[target].stays_float:
+            target.why_float = "op_type_dict or op_name_dict leaves it float"
+        elif is_task_head and not (target.why_float or settings[target].weight.dtype):
+            target.why_float = f"it has fewer than {FEWEST_OUTPUTS} outputs"
     return settings
 
 
-def make_group(site: Site, settings: LayerSettings, recipe: Int8Recipe, static: bool, causal: bool) -> Group:
+def make_group(target: Target, settings: LayerSettings, recipe: Int8Recipe, static: bool, causal: bool) -> InputGroup:
     activation = settings.activation
     ladder = LADDER[0 if static and activation.algorithm != "placeholder" else 1 :]
     # A causal model runs its blocks natively only if they all round ONCE, which is also the symmetric dynamic rounding.
     in_blocks = (causal and not recipe.alphas and activation.scheme != "asym") or activation.scheme == "sym"
-    if site.is_embedding or site.stacked or (in_blocks and ladder[0] == Rounding.TOKEN and not site.window):
+    if target.is_embedding or target.stacked or (in_blocks and ladder[0] == Rounding.TOKEN and not target.window):
         ladder = [Rounding.ONCE, None]
-    if site.window:
+    if target.window:
         ladder = [level for level in ladder if level != Rounding.ONCE]
-    if activation.dtype == "fp32" and not (site.is_table and not site.is_head):
-        if site.window:
-            raise ValueError(f"{site.name} is a convolution, which can't have int8 weights and fp32 activations.")
+    if activation.dtype == "fp32" and not (target.is_table and not target.is_head):
+        if target.window:
+            raise ValueError(f"{target.name} is a convolution, which can't have int8 weights and fp32 activations.")
         ladder = [Rounding.NONE, None]
-    group = Group(
-        site, settings, ladder, torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
+    group = InputGroup(
+        target, settings, ladder, torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
     )
-    if recipe.alphas or (recipe.alphas is None and (static or site.window)):
+    if recipe.alphas or (recipe.alphas is None and (static or target.window)):
         group.alphas = recipe.alphas or (None, *DEFAULT_ALPHAS)
     return group
 
 
-def avoid_ruin(group: Group) -> None:
+def avoid_ruin(group: InputGroup) -> None:
     """Raises the level of a layer that was not calibrated, or whose inputs its rounding can't hold."""
     if group.level == Rounding.STATIC and not group.is_reached:
         group.raise_level("calibration never reached it")
     if not group.is_reached:
         return
     while (level := group.level) is not None and level.is_whole:
-        if level == Rounding.TOKEN and (group.settings.activation.scheme == "asym" or group.sites[0].window):
+        if level == Rounding.TOKEN and (group.settings.activation.scheme == "asym" or group.targets[0].window):
             return
         error = group.fit(level).error
         if error < TOLERANCES[level] or error < 2 * group.fit(Rounding.ONCE).error:

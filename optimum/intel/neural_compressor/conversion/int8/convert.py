@@ -17,23 +17,23 @@ from ...weight import Rounding
 from ..checks import check_float_weights
 from ..model.probe import probe
 from ..model.state import Snapshot, cast, give_own_config, relocate, undone_on_error
-from ..model.targets import Site, find_sites
-from ..offload.device import Shuttle
+from ..model.targets import Target, find_targets
+from ..offload.device import DeviceOffload
 from .choice import avoid_ruin, is_causal, make_group, read_settings
-from .input_group import Group
+from .input_group import InputGroup
 from .observe import observe
 from .sinks import spare_unstable_sinks
 from .tuning import Tuner
 
-Run = Callable[[Any], Any]
+ModelFunction = Callable[[Any], Any]
 
 
 @torch.no_grad()
 def quantize_int8(
     module: nn.Module,
     recipe: Int8Recipe,
-    calibrate: Run | None = None,
-    evaluate: Run | None = None,
+    calibrate: ModelFunction | None = None,
+    evaluate: ModelFunction | None = None,
     dtype: torch.dtype | None = None,
 ) -> Report:
     """`calibrate(module)` runs data through it, perhaps twice. `evaluate(module)` scores it, and turns tuning on.
@@ -45,9 +45,9 @@ def quantize_int8(
     causal = is_causal(module)
     # Dynamic is the faster of the two in a causal model, since it runs natively.
     static = (calibrate is not None and not causal) if recipe.static is None else recipe.static
-    shuttle = Shuttle.for_model(module, recipe.device)
-    sites = find_sites(module, not causal, shuttle)
-    settings = read_settings(module, sites, recipe)
+    offload = DeviceOffload.for_model(module, recipe.device)
+    targets = find_targets(module, not causal, offload)
+    settings = read_settings(module, targets, recipe)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in module.parameters()))
 
     with undone_on_error(module):
@@ -56,16 +56,18 @@ def quantize_int8(
             give_own_config(module)
         run_experts_one_by_one(module)
         float_state = Snapshot(module)
-        cast(module, torch.float32, keep=(weights := {id(site.weight) for site in sites}))
-        relocate(module, shuttle.device, keep=weights)
-        probed = probe(module, sites)
-        groups = [make_group(site, settings[site], recipe, static, causal) for site in sites if not site.why_float]
-        for site in sites:
-            site.release(torch.float32) if site.why_float else site.watch()
+        cast(module, torch.float32, keep=(weights := {id(target.weight) for target in targets}))
+        relocate(module, offload.device, keep=weights)
+        probed = probe(module, targets)
+        groups = [
+            make_group(target, settings[target], recipe, static, causal) for target in targets if not target.why_float
+        ]
+        for target in targets:
+            target.release(torch.float32) if target.why_float else target.observe()
         examples = probed if recipe.example_inputs is None else recipe.example_inputs
         runs = [calibrate] if calibrate else []
         if examples is not None and (recipe.example_inputs is not None or not calibrate):
-            runs.insert(0, partial(_call, send_to_device(examples, shuttle.device)))
+            runs.insert(0, partial(_call, send_to_device(examples, offload.device)))
         groups = _usable(observe(module, groups, partial(_run_all, runs)), module, needs_data=calibrate is not None)
         groups = spare_unstable_sinks(module, groups, probed)
         for group in groups:
@@ -74,17 +76,17 @@ def quantize_int8(
                 group.note = "not probed for outliers: give example_inputs"
 
         float_state.restore()
-        weights = {id(site.weight) for group in groups for site in group.sites}
+        weights = {id(target.weight) for group in groups for target in group.targets}
         if dtype:
             cast(module, dtype, keep=weights)
         if evaluate:
-            relocate(module, shuttle.device, keep=weights)
+            relocate(module, offload.device, keep=weights)
             report.trials = Tuner(module, groups, recipe, evaluate, calibrate, dtype).tune()
         for group in groups:
             group.install(group.level, dtype)
-        relocate(module, shuttle.home)
-    records = {site: group.record(site) for group in groups for site in group.sites}
-    report.layers = [records.get(site) or LayerRecord(site.name, note=site.why_float) for site in sites]
+        relocate(module, offload.home)
+    records = {target: group.record(target) for group in groups for target in group.targets}
+    report.layers = [records.get(target) or LayerRecord(target.name, note=target.why_float) for target in targets]
     report.calibration_samples = getattr(calibrate, "samples", 0)
     return report
 
@@ -112,25 +114,25 @@ def _call(inputs: Any, module: nn.Module) -> None:
         module(*inputs if isinstance(inputs, list | tuple) else [inputs])
 
 
-def _run_all(runs: list[Run], module: nn.Module) -> None:
+def _run_all(runs: list[ModelFunction], module: nn.Module) -> None:
     for run in runs:
         run(module)
 
 
-def _usable(groups: list[Group], module: nn.Module, needs_data: bool) -> list[Group]:
+def _usable(groups: list[InputGroup], module: nn.Module, needs_data: bool) -> list[InputGroup]:
     """Without the weights that the data showed to be used in a way that has no kernel."""
     if needs_data and groups and not any(group.is_reached for group in groups):
         raise ValueError(
             "Calibration ran no layer. calibration_fn must run the model that it is given, which is a copy."
         )
     for group in groups:
-        group.sites = [site for site in group.sites if not _is_misused(site)]
-    if not (groups := [group for group in groups if group.sites]):
+        group.targets = [target for target in group.targets if not _is_misused(target)]
+    if not (groups := [group for group in groups if group.targets]):
         raise ValueError(f"{type(module).__name__} has no layer left to quantize.")
     return groups
 
 
-def _is_misused(site: Site) -> bool:
-    if operation := next((matrix.other_use for matrix in site.watched if matrix.other_use), None):
-        site.why_float = f"the model's code reads it with {operation}"
+def _is_misused(target: Target) -> bool:
+    if operation := next((matrix.other_use for matrix in target.observed if matrix.other_use), None):
+        target.why_float = f"the model's code reads it with {operation}"
     return operation is not None

@@ -13,7 +13,7 @@ from ...checkpoint.report import LayerRecord
 from ...configuration.op_rules import LayerSettings
 from ...weight import WHOLE_ROW, InputScales, QuantizedWeight, Rounding, Scheme, is_finite
 from ..checks import naming
-from ..model.targets import Site
+from ..model.targets import Target
 
 STATIC_WORDS = "static inputs"
 WORDS = {
@@ -35,13 +35,13 @@ class Fit:
     error: float  # See `output_error`.
 
 
-class Group:
-    def __init__(self, site: Site, settings: LayerSettings, ladder: list[Level], scale_dtype: torch.dtype) -> None:
+class InputGroup:
+    def __init__(self, target: Target, settings: LayerSettings, ladder: list[Level], scale_dtype: torch.dtype) -> None:
         """`ladder` has the levels that it may take, from the fastest to the most precise. The first is the current."""
-        self.sites, self.settings, self.ladder, self.scale_dtype = [site], settings, ladder, scale_dtype
+        self.targets, self.settings, self.ladder, self.scale_dtype = [target], settings, ladder, scale_dtype
         self.alphas: tuple[float | None, ...] = (None,)
         self.note: str | None = None
-        self.width = site.weight.shape[1] if site.window else site.inputs
+        self.width = target.weight.shape[1] if target.window else target.inputs
         # Choices are made on one half of the data and judged on the other, where ranges that are too tight will clip.
         self.extremes, self.half, self.sample = Extremes(self.width), Extremes(self.width), Sample(self.width)
         self.seen, self.largest_norm = 0, 0.0
@@ -67,7 +67,7 @@ class Group:
     def observe(self, rows: torch.Tensor) -> None:
         self.extremes.add(rows)
         if not is_finite(self.extremes.magnitudes()):
-            raise ValueError(f"{self.sites[0].name} was given NaN or infinity: check the calibration data.")
+            raise ValueError(f"{self.targets[0].name} was given NaN or infinity: check the calibration data.")
         # The halves take turns, in ever longer stretches: they hold different samples, however those are batched.
         numbers = torch.arange(self.seen, self.seen + len(rows), dtype=torch.float64) + 1
         is_judged = (2 * numbers.log2()).long() % 2 == 0
@@ -100,7 +100,7 @@ class Group:
         rows = self.sample.rows if self.is_reached else torch.eye(min(self.width, JUDGED_OUTPUTS), self.width)
 
         smooths = rounding.is_whole and self.is_reached and self.alphas != (None,)
-        matrices = (site.floats()[0].reshape(-1, self.width) for site in self.sites)
+        matrices = (target.floats()[0].reshape(-1, self.width) for target in self.targets)
         columns = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0).cpu() if smooths else None
 
         def scales_of(extremes: Extremes, alpha: float | None) -> InputScales:
@@ -120,7 +120,7 @@ class Group:
 
     def _judged_weight(self) -> torch.Tensor:
         """Some outputs of each layer. Each tap of a convolution counts as an output of its own."""
-        matrices = [site.floats()[0].reshape(-1, self.width) for site in self.sites]
+        matrices = [target.floats()[0].reshape(-1, self.width) for target in self.targets]
         return torch.cat([rows[:: -(-len(rows) * len(matrices) // JUDGED_OUTPUTS)].float() for rows in matrices]).cpu()
 
     def install(self, level: Level, dtype: torch.dtype | None) -> None:
@@ -128,13 +128,15 @@ class Group:
         if self._installed == (level,):
             return
         scales = self.fit(level).scales if level is not None and level.is_whole else InputScales()
-        for site in self.sites:
+        for target in self.targets:
             if level is None:
-                site.release(dtype or site.weight.dtype)
+                target.release(dtype or target.weight.dtype)
                 continue
-            with naming(site):
-                matrices = [site.pack(self._rounded(values, scales.to(site.device)), level) for values in site.floats()]
-            site.hold(matrices, dtype or site.weight.dtype)
+            with naming(target):
+                matrices = [
+                    target.pack(self._rounded(values, scales.to(target.device)), level) for values in target.floats()
+                ]
+            target.hold(matrices, dtype or target.weight.dtype)
         self._installed = (level,)
 
     @property
@@ -157,12 +159,12 @@ class Group:
             QuantizedWeight.from_codes(self.scheme, whole.codes().view(values.shape), *grid), input_scales=scales
         )
 
-    def record(self, site: Site) -> LayerRecord:
+    def record(self, target: Target) -> LayerRecord:
         if (level := self.level) is None:
-            return LayerRecord(site.name, note=self.note)
-        if site.is_table and not site.is_head:
-            return LayerRecord(site.name, str(self.scheme), "rtn", self.note)
+            return LayerRecord(target.name, note=self.note)
+        if target.is_table and not target.is_head:
+            return LayerRecord(target.name, str(self.scheme), "rtn", self.note)
         steps = [self.observer if level == Rounding.STATIC else "rtn"]
         if level.is_whole and (alpha := self.fit(level).alpha) is not None:
             steps.insert(0, f"SmoothQuant at {alpha:g}")
-        return LayerRecord(site.name, f"{self.scheme}, {WORDS[level]}", " and ".join(steps), self.note)
+        return LayerRecord(target.name, f"{self.scheme}, {WORDS[level]}", " and ".join(steps), self.note)

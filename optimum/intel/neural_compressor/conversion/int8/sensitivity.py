@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers import Cache
 
-from .input_group import Group, Level
+from .input_group import InputGroup, Level
 
 # The arguments and keywords of one call of a model.
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+ModelCall = tuple[tuple[Any, ...], dict[str, Any]]
 FEWEST_SAMPLES = 16
 
 
@@ -20,7 +20,7 @@ class _EnoughError(Exception):
 
 
 @contextmanager
-def recording(model: nn.Module, calls: list[Call], stop: bool = False) -> Iterator[None]:
+def recording(model: nn.Module, calls: list[ModelCall], stop: bool = False) -> Iterator[None]:
     """Keeps the first calls that run the whole model and can be repeated. With `stop`, nothing runs after those."""
 
     def keep(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -37,7 +37,9 @@ def recording(model: nn.Module, calls: list[Call], stop: bool = False) -> Iterat
             return
 
 
-def sensitivities(model: nn.Module, groups: list[Group], calls: list[Call], dtype: Any) -> dict[Group, float]:
+def sensitivities(
+    model: nn.Module, groups: list[InputGroup], calls: list[ModelCall], dtype: Any
+) -> dict[InputGroup, float]:
     """The error of the model's output for each unit of a group's own, with all other groups in float."""
     for group in groups:
         group.install(None, dtype)
@@ -51,7 +53,7 @@ def sensitivities(model: nn.Module, groups: list[Group], calls: list[Call], dtyp
     return found
 
 
-def order_of_raising(groups: list[Group], sensitivity: Mapping[Group, float]) -> list[Group]:
+def order_of_raising(groups: list[InputGroup], sensitivity: Mapping[InputGroup, float]) -> list[InputGroup]:
     """A group stands once for each step of its ladder. Float is so much slower that all other steps come first."""
     steps = []
     for group in groups:
@@ -62,15 +64,15 @@ def order_of_raising(groups: list[Group], sensitivity: Mapping[Group, float]) ->
     return [group for *_, group in sorted(steps, key=lambda step: step[:2])]
 
 
-def _error(group: Group, level: Level) -> float:
+def _error(group: InputGroup, level: Level) -> float:
     return 0 if level is None else group.fit(level).error
 
 
-def _samples(call: Call) -> int:
+def _samples(call: ModelCall) -> int:
     return next((len(x) for x in (*call[0], *call[1].values()) if torch.is_tensor(x) and x.dim()), 1)
 
 
-def _outputs(model: nn.Module, calls: list[Call]) -> torch.Tensor:
+def _outputs(model: nn.Module, calls: list[ModelCall]) -> torch.Tensor:
     """The first output of each call that is not a loss, without padding."""
     found = [torch.zeros(0)]
     for args, kwargs in calls:

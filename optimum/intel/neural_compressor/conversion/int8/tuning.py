@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 from ...configuration.int8_recipe import Int8Recipe
 from ...runtime.attach import attached
 from ...weight import Rounding
-from .input_group import Group, Level
-from .sensitivity import Call, order_of_raising, recording, sensitivities
+from .input_group import InputGroup, Level
+from .sensitivity import ModelCall, order_of_raising, recording, sensitivities
 
 ROW = "{:>5}  {:>6}  {:>7}  {:>9}  {:>5}  {:>10}  {:>7}  {}"
 COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)
@@ -28,7 +28,7 @@ class Tuner:
     def __init__(
         self,
         model: nn.Module,
-        groups: list[Group],
+        groups: list[InputGroup],
         recipe: Int8Recipe,
         evaluate: Callable[[Any], Any],
         calibrate: Callable[[Any], Any] | None,
@@ -38,7 +38,7 @@ class Tuner:
         self.evaluate, self.calibrate = evaluate, calibrate
         self.lines: list[str] = []
         self.scores: list[float] = []
-        self.calls: list[Call] = []
+        self.calls: list[ModelCall] = []
 
     def tune(self) -> str:
         """Raises the groups' levels, and returns the table of trials. Raises ValueError if no trial passes."""
@@ -64,7 +64,7 @@ class Tuner:
         self._say(f"Trial {self.kept} is kept.")
         return "\n".join(self.lines)
 
-    def _search(self) -> list[Group] | None:
+    def _search(self) -> list[InputGroup] | None:
         failed = -1  # The most steps that are known to fall short.
         if not self.recipe.conservative:
             if self._passes([]):
@@ -93,11 +93,11 @@ class Tuner:
             passed, failed = (count, failed) if self._passes(order[:count]) else (passed, count)
         return order[:passed]
 
-    def _sensitivities(self) -> dict[Group, float]:
+    def _sensitivities(self) -> dict[InputGroup, float]:
         """Empty where each group's own error has to do: the model was only ever called in parts, or with a cache."""
         if self.recipe.tuning.strategy == "mse":
             return {}
-        calls: list[Call] = []
+        calls: list[ModelCall] = []
         if self.calibrate:
             with recording(self.model, calls, stop=True):
                 self.calibrate(self.model)
@@ -109,7 +109,7 @@ class Tuner:
         is_late = 0 < tuning.timeout < time.monotonic() - self.start
         return len(self.scores) >= tuning.max_trials or (is_late and len(self.scores) > 0)
 
-    def _passes(self, steps: list[Group]) -> bool:
+    def _passes(self, steps: list[InputGroup]) -> bool:
         taken = Counter(steps)
         levels = {group: group.ladder[taken[group]] for group in self.groups}
         score, seconds = self._score(levels)
@@ -119,7 +119,7 @@ class Tuner:
         self._row(str(len(self.scores)), levels, score, seconds, "passes" if passes else "fails")
         return passes
 
-    def _score(self, levels: dict[Group, Level]) -> tuple[float, float]:
+    def _score(self, levels: dict[InputGroup, Level]) -> tuple[float, float]:
         for group, level in levels.items():
             group.install(level, self.dtype)
         start = time.monotonic()
@@ -133,8 +133,8 @@ class Tuner:
         except (TypeError, ValueError) as error:
             raise TypeError(f"eval_fn must return one number, not {score!r:.80}.") from error
 
-    def _row(self, trial: str, levels: dict[Group, Level], score: float, seconds: float, result: str) -> None:
-        layers = Counter(level for group, level in levels.items() for _ in group.sites)
+    def _row(self, trial: str, levels: dict[InputGroup, Level], score: float, seconds: float, result: str) -> None:
+        layers = Counter(level for group, level in levels.items() for _ in group.targets)
         layers[Rounding.ONCE] += layers[Rounding.NONE]
         self._say(ROW.format(trial, *(layers[level] for level in COLUMNS), f"{score:.6g}", f"{seconds:.1f}", result))
 

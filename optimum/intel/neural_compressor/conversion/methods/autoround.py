@@ -13,74 +13,82 @@ from ...configuration.recipe import Recipe
 from ...kernels.matrix import Matrix
 from ...weight import QuantizedWeight
 from ..calibration.block import Block, Solutions
-from ..calibration.replay import Call
+from ..calibration.replay import BlockCall
 from ..checks import naming
-from ..model.targets import Site
+from ..model.targets import Target
 
 Values = Callable[[], torch.Tensor]
 
 
 def autoround(block: Block, recipe: Recipe) -> Solutions:
-    targets = _Targets(block)
-    nearest: dict[Site, list[QuantizedWeight]] = {}
-    roundings: dict[Site, list[TunableRounding]] = {}
-    for site, scheme in block.schemes.items():
-        with naming(site):
-            nearest[site] = [round_to_nearest(one, scheme, recipe.scale_dtype, recipe.search) for one in site.floats()]
-        roundings[site] = [TunableRounding(one, scheme, recipe.scale_dtype) for one in site.floats()]
-    solved: dict[Site, list[QuantizedWeight | None]] = {site: [None] * len(nearest[site]) for site in nearest}
+    expected = _FloatOutputs(block)
+    nearest: dict[Target, list[QuantizedWeight]] = {}
+    roundings: dict[Target, list[TunableRounding]] = {}
+    for target, scheme in block.schemes.items():
+        with naming(target):
+            nearest[target] = [
+                round_to_nearest(one, scheme, recipe.scale_dtype, recipe.search) for one in target.floats()
+            ]
+        roundings[target] = [TunableRounding(one, scheme, recipe.scale_dtype) for one in target.floats()]
+    solved: dict[Target, list[QuantizedWeight | None]] = {target: [None] * len(nearest[target]) for target in nearest}
 
-    untuned_error = _error(block, targets, nearest)
-    reached = _tune(block, recipe, targets, roundings, untuned_error) if untuned_error > 0 else set()
-    tuned = {site: [one.result() if one in reached else None for one in roundings[site]] for site in roundings}
-    whole = {site: [one or plain for one, plain in zip(tuned[site], nearest[site], strict=True)] for site in tuned}
-    if _error(block, targets, whole) < untuned_error:
+    untuned_error = _error(block, expected, nearest)
+    reached = _tune(block, recipe, expected, roundings, untuned_error) if untuned_error > 0 else set()
+    tuned = {target: [one.result() if one in reached else None for one in roundings[target]] for target in roundings}
+    whole = {
+        target: [one or plain for one, plain in zip(tuned[target], nearest[target], strict=True)] for target in tuned
+    }
+    if _error(block, expected, whole) < untuned_error:
         solved = tuned
-    elif block.team.total(len(block.calls)):
+    elif block.ranks.total(len(block.calls)):
         block.reasons |= dict.fromkeys(solved, "tuning did not lower the error of its block")
     yield from solved.items()
 
 
-class _Targets:
+class _FloatOutputs:
     """The float block's outputs. They are as large as its inputs, so where those are on disk, none is kept."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
-        self.kept = [None if call.spill else _output(call) for call in block.calls]
+        self.kept = [None if call.on_disk else _output(call) for call in block.calls]
 
     def __getitem__(self, index: int) -> torch.Tensor:
         kept = self.kept[index]
         return _output(self.block.calls[index]) if kept is None else kept
 
 
-def _error(block: Block, targets: _Targets, weights: dict[Site, list[QuantizedWeight]]) -> float:
+def _error(block: Block, expected: _FloatOutputs, weights: dict[Target, list[QuantizedWeight]]) -> float:
     """The mean squared error of a batch, over all ranks."""
-    values = {site: [weight.dequantize for weight in weights[site]] for site in weights}
-    total = sum(float(_loss(block, targets[index], index, values)) for index in range(len(block.calls)))
-    return block.team.total(total) / max(1, block.team.total(len(block.calls)))
+    values = {target: [weight.dequantize for weight in weights[target]] for target in weights}
+    total = sum(float(_loss(block, expected[index], index, values)) for index in range(len(block.calls)))
+    return block.ranks.total(total) / max(1, block.ranks.total(len(block.calls)))
 
 
 def _tune(
-    block: Block, recipe: Recipe, targets: _Targets, roundings: dict[Site, list[TunableRounding]], usual_error: float
+    block: Block,
+    recipe: Recipe,
+    expected: _FloatOutputs,
+    roundings: dict[Target, list[TunableRounding]],
+    usual_error: float,
 ) -> set[TunableRounding]:
     """Returns those that some token reached. Each rank adds the gradients of its own batches to every step."""
     options = recipe.options
     assert recipe.calibration and isinstance(options, AutoRoundOptions)
-    flat = [rounding for site in roundings for rounding in roundings[site]]
-    values = {site: [rounding.values for rounding in roundings[site]] for site in roundings}
+    flat = [rounding for target in roundings for rounding in roundings[target]]
+    values = {target: [rounding.values for rounding in roundings[target]] for target in roundings}
     descent = Descent(flat, options)
     reached: set[TunableRounding] = set()
     order = _shuffled_for_ever(len(block.calls), recipe.calibration.seed)
     for _ in range(options.steps):
         for _, index in zip(range(options.batches_a_step), order, strict=False):
-            target = targets[index]
+            output = expected[index]
             with torch.enable_grad():
                 # Near 1, so that the gradients of 16-bit scales neither vanish nor overflow.
-                loss = _loss(block, target, index, values) / usual_error
+                loss = _loss(block, output, index, values) / usual_error
             if loss.requires_grad:
                 loss.backward(inputs=descent.parameters)
         for parameter in descent.parameters:
-            parameter.grad = block.team.sum_(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+            parameter.grad = block.ranks.sum_(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         reached.update(one for one in flat if one not in reached and one.nudges.grad.any())  # type: ignore[union-attr]
         descent.step()
     return reached
@@ -92,32 +100,32 @@ def _shuffled_for_ever(count: int, seed: int) -> Iterator[int]:
         yield from torch.randperm(count, generator=generator).tolist()
 
 
-def _loss(block: Block, target: torch.Tensor, index: int, values: dict[Site, list[Values]]) -> torch.Tensor:
+def _loss(block: Block, output: torch.Tensor, index: int, values: dict[Target, list[Values]]) -> torch.Tensor:
     with _computing_with(values):
-        return F.mse_loss(_output(block.calls[index]), target)
+        return F.mse_loss(_output(block.calls[index]), output)
 
 
-def _output(call: Call) -> torch.Tensor:
+def _output(call: BlockCall) -> torch.Tensor:
     """The hidden states, which a block returns first."""
     return next(leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor))
 
 
 @contextmanager
-def _computing_with(values: dict[Site, list[Values]]) -> Iterator[None]:
-    for site in values:
-        site.hold([_ComputedMatrix(one, site) for one in values[site]], torch.float32)
+def _computing_with(values: dict[Target, list[Values]]) -> Iterator[None]:
+    for target in values:
+        target.hold([_ComputedMatrix(one, target) for one in values[target]], torch.float32)
     try:
         yield
     finally:
-        for site in values:
-            site.hold(site.watched, torch.float32)
+        for target in values:
+            target.hold(target.observed, torch.float32)
 
 
 class _ComputedMatrix(Matrix):
     """Its values are made at each use, so an expert that gets no token costs nothing."""
 
-    def __init__(self, values: Values, site: Site) -> None:
-        self.values, self.outputs, self.inputs, self.device = values, site.outputs, site.inputs, site.device
+    def __init__(self, values: Values, target: Target) -> None:
+        self.values, self.outputs, self.inputs, self.device = values, target.outputs, target.inputs, target.device
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return F.linear(x, self.values(), bias)

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from ..calibration.replay import Batch, Call, replay
-from ..model.dummy_inputs import made_up_ids
+from ..calibration.replay import Batch, BlockCall, replay
+from ..model.dummy_inputs import dummy_ids
 from ..model.probe import run
-from ..model.targets import Site
-from ..ranks import Team
+from ..model.targets import Target
+from ..ranks import Ranks
 
 # Of what a block adds to each token. A wrong fold changes a large share of that.
 TOLERANCE = 2e-3
@@ -30,10 +30,10 @@ class Fold:
 
     def __init__(
         self,
-        users: list[Site],
+        users: list[Target],
         channels: torch.Tensor,
         module: Any,
-        source: Site | None = None,
+        source: Target | None = None,
         first: int = 0,
         offset: float = 0,
     ) -> None:
@@ -53,10 +53,10 @@ class Fold:
     def apply(self, scales: torch.Tensor) -> None:
         """[size], in place of any earlier ones."""
         for user in self.users:
-            user.watched[0].column_scales = scales[self.channels]
+            user.observed[0].column_scales = scales[self.channels]
         if self.source:
             scales = nn.functional.pad(scales, (self.first, self.source.outputs - self.first - self.size), value=1)
-            self.source.watched[0].row_scales = 1 / scales
+            self.source.observed[0].row_scales = 1 / scales
         for name, original in self.originals.items():
             offset = self.offset if name == "weight" else 0
             value = (original.detach() + offset) / scales - offset
@@ -64,16 +64,16 @@ class Fold:
 
     def undo(self) -> None:
         for user in self.users:
-            user.watched[0].column_scales = None
+            user.observed[0].column_scales = None
         if self.source:
-            self.source.watched[0].row_scales = None
+            self.source.observed[0].row_scales = None
         self.module._parameters.update(self.originals)
 
 
-def find_folds(model: Any, blocks: dict[nn.Module, list[Site]]) -> dict[nn.Module, list[Fold]]:
-    """The sites must be float and watched."""
-    ids, found = made_up_ids(model), {}
-    with closing(replay(model, list(blocks), [Batch(ids)], Team())) as stops:  # type: ignore[type-var]
+def find_folds(model: Any, blocks: dict[nn.Module, list[Target]]) -> dict[nn.Module, list[Fold]]:
+    """The targets must be float and observed."""
+    ids, found = dummy_ids(model), {}
+    with closing(replay(model, list(blocks), [Batch(ids)], Ranks())) as stops:  # type: ignore[type-var]
         for block, calls in stops:
             found[block] = _block_folds(calls[0], blocks[block], model.config.get_text_config()) if calls else []
     # A block may hand on more than its output, such as values that later blocks attend to again.
@@ -85,14 +85,16 @@ def find_folds(model: Any, blocks: dict[nn.Module, list[Site]]) -> dict[nn.Modul
     return {}
 
 
-def _block_folds(call: Call, sites: list[Site], config: Any) -> list[Fold]:
-    sites = [site for site in sites if not site.stacked and not site.is_embedding and len(site.holders) == 1]
-    if not sites:
+def _block_folds(call: BlockCall, targets: list[Target], config: Any) -> list[Fold]:
+    targets = [
+        target for target in targets if not target.stacked and not target.is_embedding and len(target.holders) == 1
+    ]
+    if not targets:
         return []
-    given: dict[Site, torch.Tensor] = {}
+    given: dict[Target, torch.Tensor] = {}
     made: list[tuple[nn.Module, Any]] = []
-    for site in sites:
-        site.watched[0].on_input = lambda _, x, site=site: given.__setitem__(site, x)  # type: ignore[misc]
+    for target in targets:
+        target.observed[0].on_input = lambda _, x, target=target: given.__setitem__(target, x)  # type: ignore[misc]
     norms = [m for m in call.block.modules() if getattr(m._parameters.get("weight"), "ndim", 0) == 1]
     hooks = [norm.register_forward_hook(lambda norm, _, output: made.append((norm, output))) for norm in norms]
     try:
@@ -100,16 +102,16 @@ def _block_folds(call: Call, sites: list[Site], config: Any) -> list[Fold]:
     finally:
         for hook in hooks:
             hook.remove()
-        for site in sites:
-            site.watched[0].on_input = None
+        for target in targets:
+            target.observed[0].on_input = None
     start = _first_tensor((call.args, call.kwargs))
     added = expected - start if start.shape == expected.shape and start.is_floating_point() else expected
 
-    sharing: dict[int, list[Site]] = {}
-    for site, x in given.items():
-        sharing.setdefault(id(x), []).append(site)
+    sharing: dict[int, list[Target]] = {}
+    for target, x in given.items():
+        sharing.setdefault(id(x), []).append(target)
     folds: list[Fold] = []
-    earlier: list[Site] = []
+    earlier: list[Target] = []
     for users in sharing.values():
         x = given[users[0]]
         taken = [fold.source or fold.module for fold in folds]
@@ -123,7 +125,7 @@ def _block_folds(call: Call, sites: list[Site], config: Any) -> list[Fold]:
     return folds
 
 
-def _candidates(users: list[Site], norms: list[Any], earlier: list[Site], config: Any) -> Iterator[Fold]:
+def _candidates(users: list[Target], norms: list[Any], earlier: list[Target], config: Any) -> Iterator[Fold]:
     inputs = users[0].inputs
     for norm in norms:
         if len(norm.weight) == inputs:

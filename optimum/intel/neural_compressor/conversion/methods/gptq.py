@@ -22,10 +22,10 @@ def gptq_block(block: Block, recipe: Recipe) -> Solutions:
         if options.scale and len(left) == len(block.schemes):
             fold_scales(block, gathered, lambda _, problem: balance_scales(problem))
         if options.sequential and gathered:
-            ready = list(dict.fromkeys(site for site, _ in gathered[0].users))
+            ready = list(dict.fromkeys(target for target, _ in gathered[0].users))
             gathered = [inputs for inputs in gathered if inputs.users[0][0] in ready]
         yield from block.solve(ready, gathered, partial(_quantize, block, options, recipe.scale_dtype))
-        left = [site for site in left if site not in ready]
+        left = [target for target in left if target not in ready]
 
 
 def _quantize(block: Block, options: GptqOptions, scale_dtype: torch.dtype, inputs: Inputs) -> list[QuantizedWeight]:

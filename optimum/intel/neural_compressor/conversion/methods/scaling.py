@@ -34,26 +34,26 @@ def teq(block: Block, recipe: Recipe) -> Solutions:
 
 def fold_scales(block: Block, gathered: list[Inputs], choose: Callable[[Fold, Problem], torch.Tensor]) -> None:
     """The Hessians become those of the scaled inputs."""
-    inputs_of = {site: inputs for inputs in gathered for site, _ in inputs.users}
+    inputs_of = {target: inputs for inputs in gathered for target, _ in inputs.users}
     folds = [fold for fold in block.folds if fold.users[0] in inputs_of]
 
     def scales_of(fold: Fold) -> torch.Tensor:
-        weights = [(site.floats()[0], block.schemes[site]) for site in fold.users]
+        weights = [(target.floats()[0], block.schemes[target]) for target in fold.users]
         with naming(fold.users[0]):
             if not is_finite(hessian := inputs_of[fold.users[0]].hessian):
                 raise ValueError("its calibration inputs hold NaN or infinity")
             return fold.exact_in(block.dtype, choose(fold, Problem(weights, hessian, fold.channels)))
 
-    chosen = block.team.share(folds, [inputs_of[fold.users[0]].work for fold in folds], scales_of)
+    chosen = block.ranks.share(folds, [inputs_of[fold.users[0]].work for fold in folds], scales_of)
     for fold, scales in zip(folds, chosen, strict=True):
         fold.apply(scales)
         inputs_of[fold.users[0]].hessian.div_(scales[fold.channels]).div_(scales[fold.channels, None])
 
 
 def _report_unscaled(block: Block, gathered: list[Inputs]) -> None:
-    for site, matrix in (user for inputs in gathered for user in inputs.users):
+    for target, matrix in (user for inputs in gathered for user in inputs.users):
         if matrix.column_scales is None:
-            block.reasons[site] = "not scaled, since nothing before it can take in a scale"
+            block.reasons[target] = "not scaled, since nothing before it can take in a scale"
 
 
 def _round(block: Block, gathered: list[Inputs], scale_dtype: torch.dtype, clip: bool) -> Solutions:
@@ -61,8 +61,8 @@ def _round(block: Block, gathered: list[Inputs], scale_dtype: torch.dtype, clip:
         power = inputs.hessian.diagonal()
         with naming(inputs.users[0][0]):
             return [
-                round_to_nearest(matrix.floats(), block.schemes[site], scale_dtype, clip, power / power.mean())
-                for site, matrix in inputs.users
+                round_to_nearest(matrix.floats(), block.schemes[target], scale_dtype, clip, power / power.mean())
+                for target, matrix in inputs.users
             ]
 
     return block.solve(list(block.schemes), gathered, quantize)

@@ -14,7 +14,7 @@ MEDIA = ("pixel_values", "input_features", "input_values")
 IMAGE_SIZE, AUDIO_SAMPLES, AUDIO_FRAMES = 224, 16000, 100
 
 
-def made_up_ids(model: Any) -> torch.Tensor:
+def dummy_ids(model: Any) -> torch.Tensor:
     if model.main_input_name == "input_ids" and not _has_two_towers(model):
         vocabulary = model.get_input_embeddings().weight.shape[0]
     else:
@@ -35,7 +35,7 @@ def text_inputs(model: Any, ids: torch.Tensor) -> dict[str, Any]:
     return inputs
 
 
-def made_up_inputs(model: Any) -> dict[str, Any] | None:
+def dummy_inputs(model: Any) -> dict[str, Any] | None:
     """Keywords for `forward`, or None for a kind of model that we can't make any for."""
     main = getattr(model, "main_input_name", None)
     if main not in ("input_ids", *MEDIA):
@@ -43,12 +43,12 @@ def made_up_inputs(model: Any) -> dict[str, Any] | None:
     taken = inspect.signature(type(model).forward).parameters
     inputs = {}
     if main == "input_ids" or "input_ids" in taken:
-        inputs = text_inputs(model, made_up_ids(model))
+        inputs = text_inputs(model, dummy_ids(model))
         if type(model).__name__.endswith("ForMultipleChoice"):
             inputs |= {name: inputs[name][None] for name in ("input_ids", "attention_mask")}
     elif model.config.is_encoder_decoder and "decoder_input_ids" in taken:
         length = min(PROBE_TOKENS, getattr(model.config, "max_target_positions", PROBE_TOKENS))
-        inputs = {"decoder_input_ids": made_up_ids(model)[:, :length], "use_cache": False}
+        inputs = {"decoder_input_ids": dummy_ids(model)[:, :length], "use_cache": False}
     # A model that compares texts and images needs both. One that writes about images needs tokens that stand for them.
     if main == "pixel_values" or _has_two_towers(model):
         inputs["pixel_values"] = _image(_part(model.config, "vision_config", "encoder"))

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
-from ...nn.observed import WatchedMatrix
+from ...nn.observed import ObservedMatrix
 from ...notices import say_once
-from .dummy_inputs import MEDIA, made_up_inputs, text_inputs
-from .targets import Site
+from .dummy_inputs import MEDIA, dummy_inputs, text_inputs
+from .targets import Target
 
 # The KL that int8 activations may add in the head alone.
 HEAD_TOLERANCE = 0.005
@@ -23,60 +23,60 @@ def run(model: Any, ids: torch.Tensor) -> Any:
     return model(**text_inputs(model, ids.to(model.device)))
 
 
-def probe(model: Any, sites: list[Site]) -> dict[str, Any] | None:
+def probe(model: Any, targets: list[Target]) -> dict[str, Any] | None:
     """Corrects which side of fused experts is the input, and marks weights that would be dequantized at each step.
 
     Returns the inputs that it ran, or None if the model takes none that we can make.
     """
-    inputs = _usable_inputs(model, sites)
+    inputs = _usable_inputs(model, targets)
     if inputs is None:
         return None
-    last: tuple[Site, torch.Tensor] | None = None
+    last: tuple[Target, torch.Tensor] | None = None
 
-    def note(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
+    def note(target: Target, matrix: ObservedMatrix, x: torch.Tensor) -> None:
         nonlocal last
-        if last and last[1] is x and last[0] is not site:
-            site.leader = last[0]
+        if last and last[1] is x and last[0] is not target:
+            target.leader = last[0]
         else:
-            last = site, x
-        if site.is_head and model.can_generate():
-            _check_head(site, matrix, x)
+            last = target, x
+        if target.is_head and model.can_generate():
+            _check_head(target, matrix, x)
 
-    def other_uses() -> dict[Site, str]:
-        for site in sites:
-            for matrix in site.watch():
-                matrix.on_input = partial(note, site)
+    def other_uses() -> dict[Target, str]:
+        for target in targets:
+            for matrix in target.observe():
+                matrix.on_input = partial(note, target)
         model(**inputs)
-        return {site: matrix.other_use for site in sites for matrix in site.watched if matrix.other_use}
+        return {target: matrix.other_use for target in targets for matrix in target.observed if matrix.other_use}
 
     uses = other_uses()
-    if flipped := [site for site in uses if site.stacked]:
-        for site in flipped:
-            site.transposed = not site.transposed
+    if flipped := [target for target in uses if target.stacked]:
+        for target in flipped:
+            target.transposed = not target.transposed
         uses = other_uses()
-    for site, operation in uses.items():
-        site.why_float = f"the model's code reads it with {operation}"
+    for target, operation in uses.items():
+        target.why_float = f"the model's code reads it with {operation}"
     return inputs
 
 
-def _usable_inputs(model: Any, sites: list[Site]) -> dict[str, Any] | None:
+def _usable_inputs(model: Any, targets: list[Target]) -> dict[str, Any] | None:
     """Images and sound come in many shapes, so a guess at them may be wrong."""
-    inputs = made_up_inputs(model)
-    if sites:
-        inputs = send_to_device(inputs, sites[0].device)
+    inputs = dummy_inputs(model)
+    if targets:
+        inputs = send_to_device(inputs, targets[0].device)
     if inputs is None or not inputs.keys() & set(MEDIA):
         return inputs
     try:
-        for site in sites:
-            site.watch()
+        for target in targets:
+            target.observe()
         model(**inputs)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        say_once(f"{type(model).__name__} is not probed, since it does not take made-up inputs: {error}")
+        say_once(f"{type(model).__name__} is not probed, since it does not take dummy inputs: {error}")
         return None
     return inputs
 
 
-def _check_head(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
+def _check_head(target: Target, matrix: ObservedMatrix, x: torch.Tensor) -> None:
     """Some models, GPT-2 among them, end in a few inputs hundreds of times the rest, which magnify any rounding."""
     x = x.reshape(-1, matrix.inputs)
     blocks = x.split(64, dim=1)
@@ -84,4 +84,4 @@ def _check_head(site: Site, matrix: WatchedMatrix, x: torch.Tensor) -> None:
     rounded = torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], dim=1)
     exact, rough = matrix.product(torch.cat([x, rounded])).log_softmax(1).chunk(2)
     if (exact.exp() * (exact - rough)).sum(1).mean() > HEAD_TOLERANCE:
-        site.outlying_inputs = x
+        target.outlying_inputs = x

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ...kernels.backends import move, pack, staging
+from ...kernels.backends import deferred_packing, move, pack
 from ...kernels.devices import CPU
 from ...kernels.library import SPAN
 from ...kernels.matrix import Matrix, PackedMatrix, as_matrix
 from ...nn.layers import Holder, find_holder, install, parameters_with_names
-from ...nn.observed import WatchedMatrix
+from ...nn.observed import ObservedMatrix
 from ...nn.tensor import MatrixTensor
 from ...weight import QuantizedWeight, Rounding
-from ..offload.device import Shuttle, VisitingMatrix
+from ..offload.device import CpuOffloadedMatrix, DeviceOffload
 
 # A narrower table, such as one of attention biases, would spend more on scales than it saves.
 NARROWEST_TABLE = 32
@@ -25,7 +25,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 
 
 @dataclass(eq=False)
-class Site:
+class Target:
     """One weight, with all the places where it is used."""
 
     names: list[str]
@@ -35,12 +35,12 @@ class Site:
     is_table: bool
     is_head: bool
     why_float: str | None
-    shuttle: Shuttle
+    offload: DeviceOffload
     # What the probe saw a language model's head being given, if that is too extreme for plain 8-bit rounding.
     outlying_inputs: torch.Tensor | None = None
     # The first of the layers that are given the very same tensor as this one, if it is not the first itself.
-    leader: "Site | None" = None
-    watched: list[WatchedMatrix] = field(default_factory=list)
+    leader: "Target | None" = None
+    observed: list[ObservedMatrix] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -70,19 +70,19 @@ class Site:
     @property
     def device(self) -> torch.device:
         """Where it is computed with."""
-        return self.shuttle.device
+        return self.offload.device
 
     def floats(self) -> list[torch.Tensor]:
-        """[outputs, inputs], one for each expert, with the scales that have been folded in. It must be watched."""
-        return [matrix.floats() for matrix in self.watched]
+        """[outputs, inputs], one for each expert, with the scales that have been folded in. It must be observed."""
+        return [matrix.floats() for matrix in self.observed]
 
-    def watch(self) -> list[WatchedMatrix]:
+    def observe(self) -> list[ObservedMatrix]:
         """Makes the model compute with the float values, through matrices that report what they are given."""
         experts = range(len(self.weight)) if self.stacked else [...]
-        readers = [partial(self.shuttle.bring, (self, index), partial(self._read, index)) for index in experts]
-        self.watched = [WatchedMatrix(read, self.outputs, self.inputs, self.device) for read in readers]
-        self.hold(self.watched, torch.float32)
-        return self.watched
+        readers = [partial(self.offload.onload, (self, index), partial(self._read, index)) for index in experts]
+        self.observed = [ObservedMatrix(read, self.outputs, self.inputs, self.device) for read in readers]
+        self.hold(self.observed, torch.float32)
+        return self.observed
 
     def _read(self, expert: Any) -> torch.Tensor:
         values = values_of(self.weight)[expert].to(self.device)
@@ -91,12 +91,12 @@ class Site:
     def pack(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
         return self._pack(weight.to(self.device), rounding)
 
-    def park(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
+    def pack_offloaded(self, weight: QuantizedWeight, rounding: Rounding) -> Matrix:
         """As `pack`, but it takes a GPU's memory only while it is in use."""
-        if not self.shuttle.travels:
+        if not self.offload.is_active:
             return self.pack(weight, rounding)
-        with staging():
-            return VisitingMatrix(self._pack(weight.to("cpu"), rounding), self.shuttle)
+        with deferred_packing():
+            return CpuOffloadedMatrix(self._pack(weight.to("cpu"), rounding), self.offload)
 
     def _pack(self, weight: QuantizedWeight, rounding: Rounding) -> PackedMatrix:
         if rounding and self.outlying_inputs is not None:
@@ -105,8 +105,8 @@ class Site:
 
     def settle(self, matrices: Sequence[Matrix]) -> None:
         """Holds them for good, where the model is."""
-        parked = (matrix.waiting if isinstance(matrix, VisitingMatrix) else matrix for matrix in matrices)
-        self.hold([move(matrix, self.shuttle.home) for matrix in parked], self.weight.dtype)
+        packed = (matrix.waiting if isinstance(matrix, CpuOffloadedMatrix) else matrix for matrix in matrices)
+        self.hold([move(matrix, self.offload.home) for matrix in packed], self.weight.dtype)
 
     def hold(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
         install(MatrixTensor(matrices, dtype, self.transposed, self.stacked, self.window), self.holders)
@@ -121,10 +121,10 @@ def values_of(parameter: Any) -> torch.Tensor:
     return parameter.read() if hasattr(parameter, "read") else parameter.detach()
 
 
-def find_sites(model: nn.Module, convolutions: bool = False, shuttle: Shuttle | None = None) -> list[Site]:
+def find_targets(model: nn.Module, convolutions: bool = False, offload: DeviceOffload | None = None) -> list[Target]:
     routers = _routers(model)
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    sites = []
+    targets = []
     for weight, names in parameters_with_names(model):
         holders = [find_holder(model, name) for name in names]
         if not (weight.numel() and weight.is_floating_point()):
@@ -142,9 +142,9 @@ def find_sites(model: nn.Module, convolutions: bool = False, shuttle: Shuttle | 
         elif is_table and weight.shape[1] < NARROWEST_TABLE:
             why_float = f"it is a table of fewer than {NARROWEST_TABLE} columns"
         transposed = isinstance(modules[0], Conv1D) or bool(getattr(modules[0], "is_transposed", False))
-        own = shuttle or Shuttle(CPU if weight.is_meta else weight.device)
-        sites.append(Site(names, holders, weight, transposed, is_table, head in modules, why_float, own))
-    return sites
+        own = offload or DeviceOffload(CPU if weight.is_meta else weight.device)
+        targets.append(Target(names, holders, weight, transposed, is_table, head in modules, why_float, own))
+    return targets
 
 
 def _convolution_obstacle(module: Any) -> str | None:

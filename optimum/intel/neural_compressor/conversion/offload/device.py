@@ -12,10 +12,10 @@ from ...kernels.devices import CPU
 from ...kernels.matrix import FetchedMatrix, PackedMatrix
 from ...weight import QuantizedWeight
 
-Cargo = TypeVar("Cargo")
+Value = TypeVar("Value")
 
 
-class Shuttle:
+class DeviceOffload:
     """Between `home`, where the model is, and `device`, which computes."""
 
     def __init__(self, home: torch.device = CPU, device: torch.device | None = None) -> None:
@@ -23,7 +23,7 @@ class Shuttle:
         self.kept: dict[Hashable, Any] | None = None
 
     @classmethod
-    def for_model(cls, model: nn.Module, device: torch.device) -> "Shuttle":
+    def for_model(cls, model: nn.Module, device: torch.device) -> "DeviceOffload":
         """Unless `device` is a GPU, the model's own computes."""
         homes = {CPU if parameter.is_meta else parameter.device for parameter in model.parameters()} or {CPU}
         if len(homes) > 1:
@@ -34,10 +34,10 @@ class Shuttle:
         return cls(homes.pop(), None if device == CPU else device)
 
     @property
-    def travels(self) -> bool:
+    def is_active(self) -> bool:
         return self.home != self.device
 
-    def bring(self, key: Hashable, fetch: Callable[[], Cargo]) -> Cargo:
+    def onload(self, key: Hashable, fetch: Callable[[], Value]) -> Value:
         if self.kept is None:
             return fetch()
         if key not in self.kept:
@@ -46,18 +46,18 @@ class Shuttle:
 
     def start_block(self) -> None:
         """Lets go of what was brought for the last block. What is brought from now on stays."""
-        self.kept = {} if self.travels else None
+        self.kept = {} if self.is_active else None
 
     def stop_keeping(self) -> None:
         self.kept = None
 
 
-class VisitingMatrix(FetchedMatrix):
+class CpuOffloadedMatrix(FetchedMatrix):
     """A finished weight that waits in the CPU's memory."""
 
-    def __init__(self, waiting: PackedMatrix, shuttle: Shuttle) -> None:
-        fetch = partial(shuttle.bring, waiting, partial(move, waiting, shuttle.device))
-        super().__init__(fetch, waiting.outputs, waiting.inputs, shuttle.device)
+    def __init__(self, waiting: PackedMatrix, offload: DeviceOffload) -> None:
+        fetch = partial(offload.onload, waiting, partial(move, waiting, offload.device))
+        super().__init__(fetch, waiting.outputs, waiting.inputs, offload.device)
         self.waiting = waiting
 
     def unpack(self) -> QuantizedWeight:

@@ -15,7 +15,7 @@ from torch import nn
 from ...nn.layers import parameters_with_names, run_experts_one_by_one, set_tied
 from ..model.probe import probe
 from ..model.state import cast
-from ..model.targets import find_sites
+from ..model.targets import find_targets
 
 # Given this, Transformers loads nothing. It rewrites only what it must convert, such as experts, into `offload_folder`.
 # Transformers 5.5 says where the weights are only if the map has two places, so an empty one is added.
@@ -37,7 +37,7 @@ def read_on_demand(model: Any) -> None:
         vars(module).pop("forward", None)
     vars(model).pop("hf_device_map", None)
     model.tie_weights()
-    layers = {id(site.weight) for site in find_sites(model)}
+    layers = {id(target.weight) for target in find_targets(model)}
     for parameter, names in parameters_with_names(model):
         if parameter.is_meta:
             read = readers[min(names, key=model.all_tied_weights_keys.__contains__)]
@@ -56,10 +56,10 @@ def read_on_demand(model: Any) -> None:
 @torch.no_grad()
 def compute_in_float32(model: Any) -> None:
     """With a copy of one weight at a time, from the CPU's memory or, after `read_on_demand`, from its file."""
-    sites = find_sites(model)
+    targets = find_targets(model)
     run_experts_one_by_one(model)
-    cast(model, torch.float32, keep={id(site.weight) for site in sites})
-    probe(model, sites)
+    cast(model, torch.float32, keep={id(target.weight) for target in targets})
+    probe(model, targets)
 
 
 def is_memory_short(parameters: int, dtype: Any) -> bool:

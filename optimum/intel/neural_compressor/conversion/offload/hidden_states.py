@@ -10,7 +10,7 @@ import torch
 SMALLEST_BYTES = 1 << 16
 
 
-class Spill:
+class HiddenStateOffload:
     """The tensors of one batch. They stay usable throughout, as maps of their files."""
 
     _numbers = itertools.count()

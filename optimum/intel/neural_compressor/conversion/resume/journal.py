@@ -1,4 +1,4 @@
-"""Finished pieces of a run, kept on disk so that a killed run can go on where it stopped."""
+"""The finished steps of a run, kept on disk so that a killed run can go on where it stopped."""
 
 import contextlib
 import json
@@ -18,35 +18,35 @@ from xxhash import xxh3_64_hexdigest
 from ...atomic import PREFIX, check_room, replacing_file, scratch_in
 from ...configuration.recipe import Method
 from ...notices import logger
-from ..ranks import Team
+from ..ranks import Ranks
 
 SETTINGS_FILE = "inc_unfinished.json"
-PIECE_FILES = "inc-piece-*"
+ENTRY_FILES = "inc-piece-*"
 
 Tensors = dict[str, torch.Tensor]
 
 
 class Journal:
-    """Without a folder it keeps nothing. The folder is made with the first piece, so bad input leaves none."""
+    """Without a folder it keeps nothing. The folder is made with the first entry, so bad input leaves none."""
 
-    def __init__(self, folder: Path | None, settings: dict[str, str], team: Team) -> None:
-        self.folder, self.settings, self.team = folder, settings, team
+    def __init__(self, folder: Path | None, settings: dict[str, str], ranks: Ranks) -> None:
+        self.folder, self.settings, self.ranks = folder, settings, ranks
         if folder and folder.exists():
             self.folder = self._own_place(folder)
         elif folder:
             check_room(folder, folder)
-        team.wait()  # No rank writes before all have looked.
+        ranks.wait()  # No rank writes before all have looked.
 
     def has(self, name: str) -> bool:
-        """Each rank keeps its own pieces, since machines need not share a disk."""
-        return bool(self.folder) and self.team.total(self._path(name).exists()) == self.team.size
+        """Each rank keeps its own entries, since machines need not share a disk."""
+        return bool(self.folder) and self.ranks.total(self._path(name).exists()) == self.ranks.size
 
     def load(self, name: str) -> Tensors:
         with contextlib.suppress(SafetensorError), safe_open(self._path(name), "pt", backend="pread") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             if file.metadata() == _checksum(tensors):
                 return tensors
-        raise ValueError(f"{self._path(name)} is damaged: delete it, and that piece is done again.")
+        raise ValueError(f"{self._path(name)} is damaged: delete it, and that step is done again.")
 
     def save(self, name: str, tensors: Tensors) -> None:
         if not self.folder:
@@ -72,10 +72,10 @@ class Journal:
 
     def _path(self, name: str) -> Path:
         assert self.folder
-        return self.folder / PIECE_FILES.replace("*", f"{name}-rank{self.team.rank}.safetensors")
+        return self.folder / ENTRY_FILES.replace("*", f"{name}-rank{self.ranks.rank}.safetensors")
 
     def _own_place(self, folder: Path) -> Path:
-        """`folder`, or one inside it if it holds the pieces of a run with other settings."""
+        """`folder`, or one inside it if it holds the entries of a run with other settings."""
         try:
             earlier = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -106,16 +106,16 @@ def _checksum(tensors: Tensors) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def resumable(config: Any, output: str | os.PathLike[str], team: Team) -> Iterator[None]:
+def resumable(config: Any, output: str | os.PathLike[str], ranks: Ranks) -> Iterator[None]:
     """Gives a long run that ends in `output` a work folder beside that, and removes it once the run has succeeded."""
-    recipe, target = config.recipe(), Path(output).expanduser().resolve()
-    if recipe.work_dir and recipe.work_dir.resolve().is_relative_to(target):
+    recipe, final = config.recipe(), Path(output).expanduser().resolve()
+    if recipe.work_dir and recipe.work_dir.resolve().is_relative_to(final):
         raise ValueError(f"work_dir must be outside {output}, which is to hold the model.")
     if not (recipe.work_dir or recipe.calibration or recipe.layer_wise or recipe.method != Method.RTN):
         yield
         return
-    folder = config.work_dir = recipe.work_dir or target.with_name(f"{target.name}.unfinished")
-    with team.locking(folder):
+    folder = config.work_dir = recipe.work_dir or final.with_name(f"{final.name}.unfinished")
+    with ranks.locking(folder):
         is_new = not folder.exists()
         try:
             yield
@@ -127,13 +127,13 @@ def resumable(config: Any, output: str | os.PathLike[str], team: Team) -> Iterat
             if folder.exists():
                 logger.warning("optimum-inc: what is finished is kept in %s. Run the same again to go on.", folder)
             raise
-        team.wait()
+        ranks.wait()
         _discard(folder)
 
 
 def _discard(folder: Path) -> None:
     """Removes only what a journal wrote."""
-    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(PIECE_FILES), *folder.glob(SETTINGS_FILE)]:
+    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(ENTRY_FILES), *folder.glob(SETTINGS_FILE)]:
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -10,7 +10,7 @@ from torch import nn
 
 from ...configuration.distillation import IntermediateLayersKnowledgeDistillationLossConfig, Tap
 from ..ranks import average_, from_first_rank_
-from ..technique import Batch
+from ..technique import ForwardPass
 from .losses import distance
 from .teacher import Teacher
 
@@ -63,7 +63,7 @@ class LayersLoss:
         self.bridges = nn.ModuleDict()
         self.optimizer: Any = None
 
-    def __call__(self, loss: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def __call__(self, loss: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         students = self.student_taps.close()
         self.teacher_taps.open()
         self.teacher(batch.inputs)

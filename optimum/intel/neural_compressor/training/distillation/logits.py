@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ...configuration.distillation import KnowledgeDistillationLossConfig
 from ...conversion.int8.padding import IGNORED_LABEL
-from ..technique import Batch, Inputs
+from ..technique import ForwardPass, Inputs
 from .losses import distance
 from .teacher import Teacher
 
@@ -42,7 +42,7 @@ class LogitsLoss:
         self.is_causal = not self.is_seq2seq and not classes.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
         self.model_config = model_config
 
-    def __call__(self, loss: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def __call__(self, loss: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         students = logits_of(batch.outputs, "student")
         if COLUMN in batch.columns or self.teacher is None:
             stored = batch.columns[COLUMN]

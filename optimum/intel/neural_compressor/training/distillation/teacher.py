@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from ...data.tokenizer import tokenizer_beside
-from ..technique import Inputs, Run
+from ..technique import Inputs, TrainingRun
 
 LABELS = ("labels", "start_positions", "end_positions")
 
 
 class Teacher:
-    def __init__(self, model: Any, student: Any, run: Run) -> None:
+    def __init__(self, model: Any, student: Any, run: TrainingRun) -> None:
         if not set(model.parameters()).isdisjoint(p for p in student.parameters() if p.requires_grad):
             raise ValueError("The teacher shares weights with the student, so it would change too: give it a copy.")
         _check_vocabulary(model, student, run.tokenizer)

@@ -7,7 +7,7 @@ import torch
 from ...configuration.distillation import DistillationConfig, KnowledgeDistillationLossConfig
 from ...model_files import Source, public_name
 from ..probing import evaluating
-from ..technique import Batch, Run, Technique
+from ..technique import ForwardPass, Technique, TrainingRun
 from .layers import LayersLoss
 from .logits import COLUMN, LogitsLoss
 from .teacher import Teacher, check_labels
@@ -25,7 +25,7 @@ class Distillation(Technique):
         self.needs_labels = bool(criterion.loss_weights[0] if self.is_on_logits else criterion.add_origin_loss)
         self.layers: LayersLoss | None = None
 
-    def prepare(self, model: Any, run: Run) -> None:
+    def prepare(self, model: Any, run: TrainingRun) -> None:
         given, criterion = self.config.teacher_model, self.config.criterion
         is_stored = self.is_on_logits and COLUMN in run.first_columns
         if given is None and not is_stored:
@@ -43,7 +43,9 @@ class Distillation(Technique):
         with evaluating(model):  # Whatever does not fit shows now.
             self.before_forward()
             outputs = model(**inputs)
-            self.mix(torch.zeros((), device=next(model.parameters()).device), Batch(inputs, run.first_columns, outputs))
+            self.mix(
+                torch.zeros((), device=next(model.parameters()).device), ForwardPass(inputs, run.first_columns, outputs)
+            )
         if self.layers:
             self.layers.place_bridges(run.args.device)
 
@@ -51,7 +53,7 @@ class Distillation(Technique):
         if self.layers:
             self.layers.student_taps.open()
 
-    def loss(self, loss: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def loss(self, loss: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         return self.mix(loss, batch)
 
     def before_update(self, step: int, learning_rate: float) -> None:

@@ -12,12 +12,12 @@ from torch import nn
 
 from ...algorithms.hessian import Hessian
 from ...algorithms.sparse_gpt import sparse_gpt
-from ...configuration.pruning_plan import Plan
+from ...configuration.pruning_plan import PruningPlan
 from ...nn.bundles import Layer
 from ..probing import evaluating
 from ..ranks import from_first_rank_, is_sharded, placed_like, whole
-from ..technique import Inputs, Run
-from .groups import Blocks, Group
+from ..technique import Inputs, TrainingRun
+from .groups import Blocks, PruningGroup
 from .ranking import lowest
 
 STRETCH = 128  # Inputs whose zeros are chosen together.
@@ -28,7 +28,7 @@ class _Enough(Exception):
 
 
 class Calibration:
-    def __init__(self, model: Any, run: Run, plan: Plan, groups: Sequence[Group]) -> None:
+    def __init__(self, model: Any, run: TrainingRun, plan: PruningPlan, groups: Sequence[PruningGroup]) -> None:
         self.model, self.run, self.plan, self.groups = model, run, plan, groups
         self.layers = [layer for group in groups for layer in group.layers]
         self.sensitivity: dict[str, torch.Tensor] = {}  # By layer, how much the loss feels each output.
@@ -89,7 +89,9 @@ class Calibration:
                     weight.detach().copy_(placed_like(values, weight))
         return [units.to(like.device) for units, like in zip(final, chosen, strict=True)]
 
-    def _chooser(self, group: Group, units: torch.Tensor, gone: torch.Tensor, mask: torch.Tensor) -> tuple[Any, int]:
+    def _chooser(
+        self, group: PruningGroup, units: torch.Tensor, gone: torch.Tensor, mask: torch.Tensor
+    ) -> tuple[Any, int]:
         """Small blocks are chosen again when their turn comes, since the weights have moved. That changes `units`."""
         if not isinstance(group, Blocks) or group.pattern.can_be_cut:
             return lambda costs, span: mask[:, span], STRETCH

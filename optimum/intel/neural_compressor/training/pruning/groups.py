@@ -66,4 +66,4 @@ class Heads:
         return scores
 
 
-Group = Blocks | Heads
+PruningGroup = Blocks | Heads

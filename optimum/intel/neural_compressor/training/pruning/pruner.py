@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from ...configuration.pruning_plan import PATTERN_LOCK, SPARSE_GPT, Plan
+from ...configuration.pruning_plan import PATTERN_LOCK, SPARSE_GPT, PruningPlan
 from ...nn.bundles import Layer
 from ..ranks import from_first_rank_, placed_like, whole
-from ..technique import Run
+from ..technique import TrainingRun
 from .calibration import Calibration
 from .criteria import CRITERIA
-from .groups import Group
+from .groups import PruningGroup
 from .ranking import check_target, choose, lowest
 from .selection import find_groups
 
@@ -19,7 +19,7 @@ STAGES = 4
 
 
 class Pruner:
-    def __init__(self, plan: Plan, model: Any, run: Run) -> None:
+    def __init__(self, plan: PruningPlan, model: Any, run: TrainingRun) -> None:
         self.plan, self.criterion = plan, CRITERIA.get(plan.criterion)
         self.groups = find_groups(model, plan)
         self.layers = [layer for group in self.groups for layer in group.layers]
@@ -154,7 +154,7 @@ def _gradients(layer: Layer) -> torch.Tensor:
     return torch.zeros_like(_weights(layer)) if gradient is None else layer.matrix(whole(gradient)).float()
 
 
-def _add_lasso(group: Group, strength: float) -> None:
+def _add_lasso(group: PruningGroup, strength: float) -> None:
     """The gradient of `strength` times the sum of the units' norms. As a loss, it could not reach sharded weights."""
     weights = [_weights(layer) for layer in group.layers]
     norms = group.reduce([each.square() for each in weights], "sum").sqrt_().clamp_(min=1e-12)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...configuration.pruning_plan import Plan
-from .groups import Blocks, Group
+from ...configuration.pruning_plan import PruningPlan
+from .groups import Blocks, PruningGroup
 
 SLACK = 1e-6  # 0.3 of 10 units are 3, however the product rounds.
 
@@ -22,7 +22,9 @@ def lowest(scores: torch.Tensor, count: int) -> torch.Tensor:
     return chosen.view(scores.shape)
 
 
-def choose(groups: Sequence[Group], scores: Sequence[torch.Tensor], plan: Plan, sparsity: float) -> list[torch.Tensor]:
+def choose(
+    groups: Sequence[PruningGroup], scores: Sequence[torch.Tensor], plan: PruningPlan, sparsity: float
+) -> list[torch.Tensor]:
     """Units that went before have the score -infinity, and always go."""
     scores = [group.protect(each) for group, each in zip(groups, scores, strict=True)]
     if plan.is_global:
@@ -43,7 +45,7 @@ def choose(groups: Sequence[Group], scores: Sequence[torch.Tensor], plan: Plan, 
     return [units | (each == -torch.inf) for units, each in zip(chosen, scores, strict=True)]
 
 
-def check_target(groups: Sequence[Group], plan: Plan) -> None:
+def check_target(groups: Sequence[PruningGroup], plan: PruningPlan) -> None:
     """Units may be too coarse for the limit on each layer."""
     for ranked in [groups] if plan.is_global else [[group] for group in groups]:
         where = "the model" if plan.is_global else ranked[0].name
@@ -56,7 +58,7 @@ def check_target(groups: Sequence[Group], plan: Plan) -> None:
             )
 
 
-def _lowest_weights(groups: Sequence[Group], scores: torch.Tensor, sparsity: float) -> torch.Tensor:
+def _lowest_weights(groups: Sequence[PruningGroup], scores: torch.Tensor, sparsity: float) -> torch.Tensor:
     if len({group.unit_size for group in groups}) == 1:  # There may be many millions, and sorting is slow.
         return lowest(scores, _count(sparsity, len(scores)))
     sizes = torch.cat([scores.new_full((math.prod(g.shape),), g.unit_size, dtype=torch.long) for g in groups])
@@ -69,6 +71,6 @@ def _count(share: float, total: int) -> int:
     return math.ceil(share * total - SLACK)
 
 
-def _most(group: Group, plan: Plan) -> int:
+def _most(group: PruningGroup, plan: PruningPlan) -> int:
     zeros, inputs = (group.pattern.zeros, group.pattern.inputs) if isinstance(group, Blocks) else (None, None)
     return math.floor(min(plan.most, zeros / inputs if zeros and inputs else 1) * math.prod(group.shape) + SLACK)

@@ -6,15 +6,15 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ...configuration.pruning_plan import PATTERN_LOCK, Pattern, Plan
+from ...configuration.pruning_plan import PATTERN_LOCK, Pattern, PruningPlan
 from ...nn.bundles import HEADS, Layer, find_bundles
 from ...notices import say_once
-from .groups import Blocks, Group, Heads
+from .groups import Blocks, Heads, PruningGroup
 
 PRUNABLE = (nn.Linear, Conv1D, nn.Conv1d, nn.Conv2d)
 
 
-def find_groups(model: Any, plan: Plan) -> list[Group]:
+def find_groups(model: Any, plan: PruningPlan) -> list[PruningGroup]:
     layers = [Layer(name, module) for name, module in model.named_modules() if isinstance(module, PRUNABLE)]
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     # The last layer gives the model's answer. Pruning one that is tied would prune the embeddings too.
@@ -46,8 +46,8 @@ def _matches(expressions: tuple[str, ...], layer: Layer) -> bool:
     return any(re.search(expression, layer.name) for expression in expressions)
 
 
-def _heads(model: Any, chosen: list[Layer], allowed: set[str]) -> list[Group]:
-    groups: list[Group] = [
+def _heads(model: Any, chosen: list[Layer], allowed: set[str]) -> list[PruningGroup]:
+    groups: list[PruningGroup] = [
         Heads(bundle)
         for bundle in find_bundles(model)
         if bundle.kind == HEADS
@@ -59,7 +59,7 @@ def _heads(model: Any, chosen: list[Layer], allowed: set[str]) -> list[Group]:
     return groups
 
 
-def _blocks(layers: list[Layer], pattern: Pattern) -> list[Group]:
+def _blocks(layers: list[Layer], pattern: Pattern) -> list[PruningGroup]:
     misfits = [
         layer for layer in layers if layer.outputs % (pattern.outputs or 1) or layer.inputs % (pattern.inputs or 1)
     ]

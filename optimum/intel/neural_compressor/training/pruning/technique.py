@@ -10,7 +10,7 @@ from ...configuration.pruning import WeightPruningConfig
 from ...configuration.pruning_plan import PATTERN_LOCK
 from ...notices import say_once
 from ..ranks import whole
-from ..technique import Export, Run, Technique
+from ..technique import Export, Technique, TrainingRun
 from .cutting import cut
 from .pruner import Pruner
 
@@ -23,7 +23,7 @@ class Pruning(Technique):
             raise TypeError(f"pruning_config must be a WeightPruningConfig of optimum-inc, not {type(config)}.")
         self.config = config
 
-    def prepare(self, model: Any, run: Run) -> None:
+    def prepare(self, model: Any, run: TrainingRun) -> None:
         if hasattr(model, "peft_config"):
             raise ValueError("A model with adapters saves only those, and its zeros would be lost: merge them first.")
         self.pruners = [Pruner(plan, model, run) for plan in self.config.plans()]

@@ -9,7 +9,7 @@ from torch import nn
 
 from ...algorithms.activations import rounded, static_grid
 from ...conversion.int8.padding import Padding
-from ...conversion.ranks import current_team
+from ...conversion.ranks import current_ranks
 from ...weight import InputScales, Rounding
 
 # How far a range moves towards the extremes of each update.
@@ -96,7 +96,9 @@ def update_ranges(rounders: list[InputRounder]) -> None:
         return
     unseen = torch.full((2,), -math.inf)
     own = torch.stack([unseen if rounder.seen is None else rounder.seen.cpu() for rounder in rounders])
-    for rounder, (below, above) in zip(rounders, torch.stack(current_team().gather(own)).amax(0).tolist(), strict=True):
+    for rounder, (below, above) in zip(
+        rounders, torch.stack(current_ranks().gather(own)).amax(0).tolist(), strict=True
+    ):
         rounder.seen = None
         if math.isfinite(below + above):  # Not so if the layer was not reached, or if float16 overflowed.
             rounder.low += MOMENTUM * (-below - rounder.low)

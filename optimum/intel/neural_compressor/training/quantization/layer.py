@@ -9,7 +9,7 @@ from torch import nn
 
 from ...checkpoint.report import LayerRecord
 from ...conversion.int8.input_group import WORDS
-from ...conversion.model.targets import Site
+from ...conversion.model.targets import Target
 from ...kernels.backends import pack
 from ...kernels.matrix import as_filters, as_matrix
 from ...weight import InputScales, Rounding
@@ -23,17 +23,17 @@ class TrainedLayer:
     """All that rounds one weight. `rounder` becomes a child of its module, so that it is trained and saved with it."""
 
     def __init__(
-        self, site: Site, record: LayerRecord, rounding: Rounding, rounder: Any, inputs: InputRounder | None = None
+        self, target: Target, record: LayerRecord, rounding: Rounding, rounder: Any, inputs: InputRounder | None = None
     ) -> None:
         self.record, self.rounding, self.rounder, self.inputs = record, rounding, rounder, inputs
-        # Not the site itself, whose weight FSDP will replace.
-        self.key, self.transposed, self.is_convolution = site.names[0], site.transposed, bool(site.window)
+        # Not the target itself, whose weight FSDP will replace.
+        self.key, self.transposed, self.is_convolution = target.names[0], target.transposed, bool(target.window)
         self._blank = copy.deepcopy(rounder).to("meta")
 
-    def attach(self, site: Site) -> None:
-        module, name = site.holders[0]
+    def attach(self, target: Target) -> None:
+        module, name = target.holders[0]
         module.add_module(f"{name}_rounder", self.rounder)
-        for holder, key in dict.fromkeys(site.holders):
+        for holder, key in dict.fromkeys(target.holders):
             hooks = _Hooks(self, key)
             holder.register_forward_pre_hook(hooks.before, with_kwargs=True)
             holder.register_forward_hook(hooks.after, always_call=True)
@@ -54,23 +54,23 @@ class TrainedLayer:
         # Under dynamic, each pixel stands in for the windows that it is part of.
         return self.inputs(x.movedim(1, -1)).movedim(-1, 1) if self.is_convolution else self.inputs(x)
 
-    def export(self, site: Site, export: Export, dtype: torch.dtype) -> LayerRecord:
-        """Packs the weight of `site`, which is this layer's in the final model."""
-        kept_inputs = export.kept_inputs.get(site.name)
+    def export(self, target: Target, export: Export, dtype: torch.dtype) -> LayerRecord:
+        """Packs the weight of `target`, which is this layer's in the final model."""
+        kept_inputs = export.kept_inputs.get(target.name)
         rounder = copy.deepcopy(self._blank).to_empty(device="cpu")
         rounder.load_state_dict({name: export.state[f"{self.key}_rounder.{name}"] for name in rounder.state_dict()})
-        rounder.keep(export.kept_outputs.get(site.name), kept_inputs)
+        rounder.keep(export.kept_outputs.get(target.name), kept_inputs)
         rounding = self.inputs.rounding if self.inputs else self.rounding
         scales = self.inputs.scales(kept_inputs) if self.inputs else InputScales()
         if scales.multipliers is not None:
-            scales = replace(scales, multipliers=scales.multipliers.repeat(site.inputs // len(scales.multipliers)))
-        site.transposed = self.transposed
-        site.watch()
-        floats = [values if scales.multipliers is None else values / scales.multipliers for values in site.floats()]
+            scales = replace(scales, multipliers=scales.multipliers.repeat(target.inputs // len(scales.multipliers)))
+        target.transposed = self.transposed
+        target.observe()
+        floats = [values if scales.multipliers is None else values / scales.multipliers for values in target.floats()]
         weights = [replace(weight, input_scales=scales) for weight in rounder.quantize(floats)]
-        site.hold(
+        target.hold(
             [
-                pack(weight, rounding=rounding, is_table=site.is_table, convolves=self.is_convolution)
+                pack(weight, rounding=rounding, is_table=target.is_table, convolves=self.is_convolution)
                 for weight in weights
             ],
             dtype,

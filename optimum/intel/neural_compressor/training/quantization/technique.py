@@ -12,14 +12,14 @@ from ...conversion.checks import check_float_model
 from ...conversion.configs import check_config
 from ...conversion.int8.choice import is_causal
 from ...conversion.model.state import cast
-from ...conversion.model.targets import find_sites
-from ...conversion.ranks import current_team
+from ...conversion.model.targets import find_targets
+from ...conversion.ranks import current_ranks
 from ...data.tokenizer import require_tokenizer, tokenizer_beside
 from ...integrations.hf_quantizer import finish_quantized
 from ...kernels.library import SPAN
 from ...nn.layers import run_experts_one_by_one
 from ...weight import Rounding
-from ..technique import Export, Run, Technique
+from ..technique import Export, Technique, TrainingRun
 from .inputs import InputRounder, Observation, update_ranges
 from .layer import TrainedLayer
 from .start import start_int8, start_learned
@@ -41,7 +41,7 @@ class AwareTraining(Technique):
         self.layers: dict[str, TrainedLayer] = {}
 
     @torch.no_grad()
-    def prepare(self, model: Any, run: Run) -> None:
+    def prepare(self, model: Any, run: TrainingRun) -> None:
         if run.args.n_gpu > 1:
             raise ValueError("Quantization-aware training takes one GPU a process: start it with torchrun.")
         if any(name.endswith("_rounder") for name, _ in model.named_modules()):
@@ -52,9 +52,9 @@ class AwareTraining(Technique):
         finally:
             model.to(device)
         # Processors of different kinds may calibrate a little differently.
-        self.load_state_dict(current_team().gather(self.state_dict())[0])
+        self.load_state_dict(current_ranks().gather(self.state_dict())[0])
 
-    def _start(self, model: Any, run: Run, device: torch.device) -> None:
+    def _start(self, model: Any, run: TrainingRun, device: torch.device) -> None:
         """`device` computes, unless the config names another."""
         check_float_model(model)
         if isinstance(self.config, QuantizationAwareTrainingConfig):
@@ -67,9 +67,9 @@ class AwareTraining(Technique):
             weight_recipe = _on(self.config.recipe(), device)
             layers, self.report = start_learned(model, weight_recipe, self._tokenizer(model, run.tokenizer), run)
             self.final_config, self.dtype = self.config, weight_recipe.model_dtype or torch.float32
-        for site, layer in layers.items():
-            layer.attach(site)
-            self.layers[site.name] = layer
+        for target, layer in layers.items():
+            layer.attach(target)
+            self.layers[target.name] = layer
 
     def after_update(self, step: int) -> None:
         update_ranges(self._input_rounders())
@@ -102,9 +102,9 @@ class AwareTraining(Technique):
         model = export.model
         check_float_model(model)  # Training may have diverged.
         run_experts_one_by_one(model)
-        sites = [site for site in find_sites(model, convolutions=True) if site.name in self.layers]
-        cast(model, self.dtype, keep={id(site.weight) for site in sites})
-        records = {site.name: self.layers[site.name].export(site, export, self.dtype) for site in sites}
+        targets = [target for target in find_targets(model, convolutions=True) if target.name in self.layers]
+        cast(model, self.dtype, keep={id(target.weight) for target in targets})
+        records = {target.name: self.layers[target.name].export(target, export, self.dtype) for target in targets}
         kept = [record for record in self.report.layers if record.name in records or record.name not in self.layers]
         report = replace(self.report, layers=[records.get(record.name, record) for record in kept])
         export.model = finish_quantized(model, self.final_config, report, self._tokenizer(model, export.tokenizer))

@@ -11,7 +11,7 @@ from ....configuration.recipe import Recipe
 from ....weight import QuantizedWeight
 from ...calibration.block import Block, Inputs, Solutions
 from ...checks import naming
-from ...model.targets import Site
+from ...model.targets import Target
 from ..folds import Fold
 from ..scaling import fold_scales
 
@@ -22,21 +22,21 @@ EVEN_SHARE, LARGEST_USUAL = 0.4, 16
 
 
 def best(block: Block, recipe: Recipe) -> Solutions:
-    sites = list(block.schemes)
-    token_weights: dict[Site, torch.Tensor] = {}
-    for site, influence in block.influences.items():
-        leader = site.leader if site.leader in block.influences else site
+    targets = list(block.schemes)
+    token_weights: dict[Target, torch.Tensor] = {}
+    for target, influence in block.influences.items():
+        leader = target.leader if target.leader in block.influences else target
         token_weights[leader] = token_weights.get(leader, 0) + influence.tokens
-    gathered = block.gather(sites, {site: _evened(table) for site, table in token_weights.items()})
+    gathered = block.gather(targets, {target: _evened(table) for target, table in token_weights.items()})
     for inputs in gathered:
         inputs.hessian.diagonal().mul_(1 + SHRINKAGE)
 
     def balance(fold: Fold, problem: Problem) -> torch.Tensor:
         pulls = [
             torch.cat([band.diagonal() for band in influence.curvature])
-            if (influence := block.influences.get(site))
-            else torch.ones(site.outputs, device=site.device)
-            for site in fold.users
+            if (influence := block.influences.get(target))
+            else torch.ones(target.outputs, device=target.device)
+            for target in fold.users
         ]
         return balance_scales(problem, pulls)
 
@@ -52,12 +52,12 @@ def best(block: Block, recipe: Recipe) -> Solutions:
                 if not is_measured:
                     weights += [solver.quantize(matrix.floats(), scheme, recipe.scale_dtype) for _, matrix in users]
                     continue
-                curvatures = [_curvature(block, site, matrix.row_scales) for site, matrix in users]
+                curvatures = [_curvature(block, target, matrix.row_scales) for target, matrix in users]
                 values = [matrix.floats() for _, matrix in users]
                 weights += quantize_in_turns(solver, values, curvatures, scheme, recipe.scale_dtype)
         return weights
 
-    return block.solve(sites, gathered, quantize)
+    return block.solve(targets, gathered, quantize)
 
 
 def _evened(weights: torch.Tensor) -> torch.Tensor:
@@ -65,9 +65,9 @@ def _evened(weights: torch.Tensor) -> torch.Tensor:
     return weights + EVEN_SHARE * known.clamp(max=LARGEST_USUAL * known.median()).mean() if len(known) else weights + 1
 
 
-def _curvature(block: Block, site: Site, row_scales: torch.Tensor | None) -> list[torch.Tensor]:
+def _curvature(block: Block, target: Target, row_scales: torch.Tensor | None) -> list[torch.Tensor]:
     """An output that was scaled up has gradients that much smaller."""
-    bands = block.influences[site].curvature
+    bands = block.influences[target].curvature
     if row_scales is None:
         return bands
     return [band / part / part[:, None] for band, part in zip(bands, row_scales.tensor_split(len(bands)), strict=True)]

@@ -8,8 +8,8 @@ import torch
 from ....configuration.recipe import Recipe
 from ...calibration.samples import write_samples
 from ...model.probe import run
-from ...model.targets import Site
-from ...ranks import Team
+from ...model.targets import Target
+from ...ranks import Ranks
 from ...resume.journal import Tensors
 
 # The likeliest tokens are kept at each position, and all the others as one.
@@ -17,21 +17,21 @@ KEPT_TOKENS = 128
 
 
 def note_predictions(
-    model: Any, tokenizer: Any, recipe: Recipe, sites: list[Site], samples: list[torch.Tensor], team: Team
+    model: Any, tokenizer: Any, recipe: Recipe, targets: list[Target], samples: list[torch.Tensor], ranks: Ranks
 ) -> Tensors:
     """On the calibration text, then on half as much that is new: GPTQ has cancelled much of the error on the former."""
     assert recipe.calibration
     new = replace(recipe.calibration, samples=-(-len(samples) // 2), seed=recipe.calibration.seed + 1)
     new = replace(new, length=max(map(len, samples)))
-    samples = [*samples, *write_samples(model, tokenizer, replace(recipe, calibration=new), sites, team)]
+    samples = [*samples, *write_samples(model, tokenizer, replace(recipe, calibration=new), targets, ranks)]
     own: Tensors = {}
-    for index in team.progress(team.own(range(len(samples))), "Noting the float predictions", "window"):
+    for index in ranks.progress(ranks.own(range(len(samples))), "Noting the float predictions", "window"):
         logits = run(model, samples[index][None]).logits[0]
         values, ids = logits.topk(min(KEPT_TOKENS, logits.shape[-1] // 2))
         values -= logits.logsumexp(1, keepdim=True)
         noted = {"text": samples[index].clone(), "values": values, "ids": ids.int()}
         own |= {f"{index}/{name}": tensor.cpu() for name, tensor in noted.items()}
-    return {name: tensor for part in team.gather(own) for name, tensor in part.items()}
+    return {name: tensor for part in ranks.gather(own) for name, tensor in part.items()}
 
 
 def sample_count(predictions: Tensors) -> int:

@@ -14,8 +14,8 @@ from ....nn.layers import find_holder, parameters_with_names
 from ....weight import QuantizedWeight, Rounding
 from ...calibration.gradients import frozen
 from ...model.state import replace_parameter
-from ...model.targets import Site
-from ...ranks import Team
+from ...model.targets import Target
+from ...ranks import Ranks
 from ...resume.journal import Tensors
 from .teacher import divergence, sample_count
 
@@ -26,8 +26,8 @@ CHECKED_SHARE = 24  # The last samples, one in this many, are not tuned on. They
 
 
 class _TunedMatrix(Matrix):
-    def __init__(self, site: Site, weight: QuantizedWeight, rounding: Rounding) -> None:
-        self.site, self.start, self.rounding = site, weight, rounding
+    def __init__(self, target: Target, weight: QuantizedWeight, rounding: Rounding) -> None:
+        self.target, self.start, self.rounding = target, weight, rounding
         self.outputs, self.inputs, self.device = weight.outputs, weight.inputs, weight.device
         self.logs = torch.zeros(weight.scales.shape, requires_grad=True, device=self.device)
         steps = replace(weight, scales=torch.ones_like(weight.scales)).dequantize()
@@ -55,7 +55,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, logs: torch.Tensor, matrix: _TunedMatrix) -> torch.Tensor:
         ctx.matrix = matrix
         ctx.save_for_backward(x)
-        return matrix.site.pack(matrix.weight(), matrix.rounding).linear(x.detach()).detach()
+        return matrix.target.pack(matrix.weight(), matrix.rounding).linear(x.detach()).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
@@ -66,16 +66,16 @@ class _Product(torch.autograd.Function):
 
 def tune(
     model: Any,
-    weights: dict[Site, list[QuantizedWeight]],
+    weights: dict[Target, list[QuantizedWeight]],
     predictions: Tensors,
     rounding: Rounding,
-    team: Team,
+    ranks: Ranks,
     seed: int,
-) -> dict[Site, list[QuantizedWeight]] | None:
+) -> dict[Target, list[QuantizedWeight]] | None:
     """The new weights, with the model's norms changed to go with them; or None if tuning made it no better."""
-    matrices = {site: [_TunedMatrix(site, weight, rounding) for weight in each] for site, each in weights.items()}
-    for site, each in matrices.items():
-        site.hold(each, torch.float32)
+    matrices = {target: [_TunedMatrix(target, weight, rounding) for weight in each] for target, each in weights.items()}
+    for target, each in matrices.items():
+        target.hold(each, torch.float32)
     norms = _Norms(model)
     rates = {matrix: LEARNING_RATE * 2.0 ** (4 - matrix.start.scheme.bits) for matrix in chain(*matrices.values())}
     groups = [{"params": [matrix.logs], "lr": rate} for matrix, rate in rates.items()]
@@ -86,34 +86,34 @@ def tune(
         return divergence(model, predictions, index)
 
     def check() -> float:
-        return team.total(sum(float(loss(index)) for index in team.own(range(tuned_on, count))))
+        return ranks.total(sum(float(loss(index)) for index in ranks.own(range(tuned_on, count))))
 
     count = sample_count(predictions)
     tuned_on, generator = count - math.ceil(count / CHECKED_SHARE), torch.Generator().manual_seed(seed)
     order = [index for _ in range(EPOCHS) for index in torch.randperm(tuned_on, generator=generator).tolist()]
     with frozen(model):
         before = check()
-        _descend(torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12), loss, order, team)
+        _descend(torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12), loss, order, ranks)
         after = check()
         norms.hold(norms.originals)
     if not after < before:
         return None
     for name, values in norms.tuned().items():
         replace_parameter(model, name, values.detach())
-    return {site: [matrix.weight() for matrix in each] for site, each in matrices.items()}
+    return {target: [matrix.weight() for matrix in each] for target, each in matrices.items()}
 
 
-def _descend(optimizer: Any, loss: Callable[[int], torch.Tensor], order: list[int], team: Team) -> None:
+def _descend(optimizer: Any, loss: Callable[[int], torch.Tensor], order: list[int], ranks: Ranks) -> None:
     """Each rank adds one sample to a step."""
-    steps = math.ceil(len(order) / team.size)
+    steps = math.ceil(len(order) / ranks.size)
     schedule = LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, 1) * (1 - step / steps))
-    for step in team.progress(range(steps), "Tuning scales and norms", "step"):
+    for step in ranks.progress(range(steps), "Tuning scales and norms", "step"):
         optimizer.zero_grad()
-        for index in team.own(order[step * team.size : (step + 1) * team.size]):
+        for index in ranks.own(order[step * ranks.size : (step + 1) * ranks.size]):
             with torch.enable_grad():
                 loss(index).backward()
         for logs in chain(*(group["params"] for group in optimizer.param_groups)):
-            logs.grad = team.sum_(torch.zeros_like(logs) if logs.grad is None else logs.grad)
+            logs.grad = ranks.sum_(torch.zeros_like(logs) if logs.grad is None else logs.grad)
         optimizer.step()
         schedule.step()
 
