@@ -51,7 +51,7 @@ def measure(title: str, module: torch.nn.Module, run: Run, rounds: int) -> list[
         models[approach] = copy.deepcopy(module)
         # Only speed is measured, so any scales will do, and smoothing is off.
         config = inc.PostTrainingQuantConfig(approach=approach, domain="cv")
-        quantize_int8(models[approach], config.recipe(), run if approach == "static" else None)
+        quantize_int8(models[approach], config.resolve(), run if approach == "static" else None)
     models["float32, channels last"] = copy.deepcopy(module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     seconds = best_seconds({name: partial(seconds_of, run, model) for name, model in models.items()}, rounds)
     fastest_float = min(value for name, value in seconds.items() if name.startswith("float32"))

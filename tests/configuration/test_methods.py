@@ -5,7 +5,7 @@ import pytest
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
 from optimum.intel.neural_compressor.algorithms.hqq import HqqOptions
-from optimum.intel.neural_compressor.configuration.recipe import AwqOptions, Method, TeqOptions
+from optimum.intel.neural_compressor.configuration.weight_spec import AwqOptions, Method, TeqOptions
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from optimum.intel.neural_compressor.configuration.recipe import AwqOptions, Met
     ],
 )
 def test_a_method_gets_its_options(method, given, options):
-    assert INCWeightQuantizationConfig(quant_method=method, **given).recipe().options == options
+    assert INCWeightQuantizationConfig(quant_method=method, **given).resolve().options == options
 
 
 @pytest.mark.parametrize(
@@ -49,10 +49,10 @@ def test_an_option_that_a_method_cannot_use_is_refused_by_name(method, option):
 @pytest.mark.parametrize("method", Method)
 def test_every_method_survives_json(method, budget):
     config = INCWeightQuantizationConfig(quant_method=method, **budget)
-    assert INCWeightQuantizationConfig(**json.loads(config.to_json_string())).recipe() == config.recipe()
+    assert INCWeightQuantizationConfig(**json.loads(config.to_json_string())).resolve() == config.resolve()
 
 
 def test_defaults_follow_a_method_that_is_set_later():
     config = INCWeightQuantizationConfig(quant_method="gptq")
     config.quant_method = "teq"
-    assert (config.desc_act, config.iters, config.recipe().options) == (None, 100, TeqOptions())
+    assert (config.desc_act, config.iters, config.resolve().options) == (None, 100, TeqOptions())

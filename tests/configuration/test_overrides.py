@@ -3,7 +3,7 @@ import json
 import pytest
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig
-from optimum.intel.neural_compressor.configuration.recipe import Override, matches
+from optimum.intel.neural_compressor.configuration.weight_spec import Override, matches
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_a_pattern_is_whole_parts_a_glob_or_a_regular_expression(pattern, expect
 def test_overrides_keep_their_order_through_json_with_sorted_keys():
     config = INCWeightQuantizationConfig(overrides={"mlp": 16, "down_proj": {"bits": 8, "group_size": 32, "sym": True}})
     loaded = INCWeightQuantizationConfig(**json.loads(json.dumps(config.to_dict(), sort_keys=True)))
-    assert loaded.recipe().overrides == (Override("mlp", 16), Override("down_proj", 8, 32, True))
+    assert loaded.resolve().overrides == (Override("mlp", 16), Override("down_proj", 8, 32, True))
 
 
 @pytest.mark.parametrize(

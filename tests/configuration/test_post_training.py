@@ -39,7 +39,7 @@ def test_a_config_survives_json_that_sorts_its_keys():
         tuning_criterion=TuningCriterion(max_trials=7),
     )
     again = PostTrainingQuantConfig(**json.loads(json.dumps(config.to_dict(), sort_keys=True)))
-    assert again.recipe() == config.recipe() and again.recipe().alphas == (0.3, 0.4, 0.5, 0.6)
+    assert again.resolve() == config.resolve() and again.resolve().alphas == (0.3, 0.4, 0.5, 0.6)
 
 
 @pytest.mark.parametrize(

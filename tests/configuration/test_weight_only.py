@@ -12,8 +12,8 @@ GPTQ = {"quant_method": "gptq", "num_samples": 4, "seq_len": 16, "group_size": 1
 
 
 def test_the_defaults_are_asymmetric_groups_of_128_with_8_bit_embeddings():
-    recipe = INCWeightQuantizationConfig().recipe()
-    assert (recipe.scheme, recipe.embedding_scheme.bits, recipe.calibration) == (Scheme(4, 128, False), 8, None)
+    spec = INCWeightQuantizationConfig().resolve()
+    assert (spec.scheme, spec.embedding_scheme.bits, spec.calibration) == (Scheme(4, 128, False), 8, None)
     assert INCWeightQuantizationConfig(bits=8).group_size == -1
     assert INCWeightQuantizationConfig(quant_method="GPTQ").quant_method == "gptq"
 
@@ -49,8 +49,8 @@ def test_an_option_changes_the_result(base, change, quantized):
 
 
 def test_the_sizes_of_batches_and_blocks_reach_the_solver():
-    recipe = INCWeightQuantizationConfig(**GPTQ, batch_size=3, block_size=7).recipe()
-    assert (recipe.calibration.batch_size, recipe.options.block_size) == (3, 7)
+    spec = INCWeightQuantizationConfig(**GPTQ, batch_size=3, block_size=7).resolve()
+    assert (spec.calibration.batch_size, spec.options.block_size) == (3, 7)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_excluded_modules_match_whole_parts_of_names(quantized):
     [(1234, 1234), ("1234", 1234), (9e7, 9 * 10**7), ("89MB", 89 * 10**6), ("1.2 gb", 12 * 10**8), ("90MiB", 90 << 20)],
 )
 def test_a_size_is_read_in_bytes(size, count):
-    assert INCWeightQuantizationConfig(max_size=size).recipe().max_bytes == count
+    assert INCWeightQuantizationConfig(max_size=size).resolve().max_bytes == count
 
 
 @pytest.mark.parametrize("size", [0, -5, 1.5, True, "", "MB", "0MB", "90 megs", float("inf")], ids=repr)
@@ -140,9 +140,9 @@ def test_what_is_no_size_is_refused(size):
 
 
 def test_a_budget_calibrates_and_chooses_what_was_not_given():
-    free = INCWeightQuantizationConfig(max_size="9MB").recipe()
+    free = INCWeightQuantizationConfig(max_size="9MB").resolve()
     assert (free.method, free.free_embeddings) == ("gptq", True)
-    pinned = INCWeightQuantizationConfig(max_size="9MB", quant_method="rtn", embedding_bits=8, num_samples=3).recipe()
+    pinned = INCWeightQuantizationConfig(max_size="9MB", quant_method="rtn", embedding_bits=8, num_samples=3).resolve()
     assert (pinned.free_embeddings, pinned.calibration.samples) == (False, 3)
     for fixed in ({"bits": 4}, {"group_size": 128}):
         with pytest.raises(ValueError, match=f"^{next(iter(fixed))} would have no effect: max_size"):
@@ -151,5 +151,5 @@ def test_a_budget_calibrates_and_chooses_what_was_not_given():
 
 def test_no_path_is_saved(tmp_path):
     config = INCWeightQuantizationConfig(quant_method="gptq", work_dir=tmp_path, dataset=tmp_path, tokenizer=tmp_path)
-    assert config.recipe().work_dir == tmp_path
+    assert config.resolve().work_dir == tmp_path
     assert tmp_path.name not in config.to_json_string()

@@ -20,7 +20,7 @@ from .checkpoint.hub import Upload
 from .checkpoint.origin import find_origin
 from .checkpoint.ownership import check_output
 from .checkpoint.report import Report
-from .configuration.int8_recipe import Int8Recipe
+from .configuration.int8_spec import Int8Spec
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
 from .conversion.int8.convert import quantize_int8
@@ -93,13 +93,13 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
         Calibration makes an image of each prompt with `call_options`, such as `num_inference_steps`, and sees every
         step. `eval_fn(pipeline)` gives a score, and turns accuracy-aware tuning on.
         """
-        recipe = _read_recipe(quantization_config, has_prompts=prompts is not None)
+        spec = _read_spec(quantization_config, has_prompts=prompts is not None)
         parts = self._float_parts(components)
         if refused := call_options.keys() - (inspect.signature(self.__call__).parameters.keys() - OWN_CALL_OPTIONS):
             raise ValueError(f"quantize does not support {', '.join(sorted(refused))}.")
         if not (eval_fn is None or callable(eval_fn)):
             raise TypeError(f"eval_fn must be a function of the pipeline, not {type(eval_fn).__name__}.")
-        texts = [PROBE_PROMPT] if prompts is None else _read_prompts(prompts)[: recipe.max_samples]
+        texts = [PROBE_PROMPT] if prompts is None else _read_prompts(prompts)[: spec.max_samples]
         if prompts is None:
             call_options.setdefault("num_inference_steps", PROBE_STEPS)
         if "num_inference_steps" in call_options:
@@ -114,7 +114,7 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
                     self.vae.encode(image.clamp(-1, 1))  # Image-to-image pipelines share the VAE.
 
         # As one module, all are calibrated in one run. `op_name_dict` sees names such as "unet.conv_in".
-        report = quantize_int8(parts, recipe, calibrate, eval_fn and (lambda _: eval_fn(self)))
+        report = quantize_int8(parts, spec, calibrate, eval_fn and (lambda _: eval_fn(self)))
         report.calibration_samples = 0 if prompts is None else len(texts)
         for name, module in parts.items():
             _finish(module, quantization_config, _report_of(name, module, report))
@@ -132,18 +132,18 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
         return nn.ModuleDict({name: getattr(self, name) for name in COMPONENTS if name in names})
 
 
-def _read_recipe(config: Any, has_prompts: bool) -> Int8Recipe:
+def _read_spec(config: Any, has_prompts: bool) -> Int8Spec:
     if not isinstance(config, PostTrainingQuantConfig) or config.is_weight_only:
         raise ValueError("A pipeline takes a PostTrainingQuantConfig whose approach is 'dynamic', 'static' or 'auto'.")
-    recipe = config.recipe()
-    if recipe.example_inputs is not None:
+    spec = config.resolve()
+    if spec.example_inputs is not None:
         raise ValueError("example_inputs is not supported for a pipeline: give prompts.")
     if has_prompts:
-        return recipe
-    needs = {"approach='static'": recipe.static, "smooth_quant": recipe.alphas}
-    if given := [name for name, value in (needs | {"calibration_sampling_size": recipe.max_samples}).items() if value]:
+        return spec
+    needs = {"approach='static'": spec.static, "smooth_quant": spec.alphas}
+    if given := [name for name, value in (needs | {"calibration_sampling_size": spec.max_samples}).items() if value]:
         raise ValueError(f"{given[0]} needs prompts to calibrate on.")
-    return replace(recipe, static=False)
+    return replace(spec, static=False)
 
 
 def _read_prompts(prompts: str | Iterable[str]) -> list[str]:

@@ -140,14 +140,14 @@ class INCQuantizer(OptimumQuantizer):
 
     def _calibration(self, config: Any, dataset: Any, batch_size: int, collate: Any, remove_unused: bool) -> Any:
         """A function that runs the data through a model, or None."""
-        recipe = config.recipe()
-        limit = recipe.max_samples
+        spec = config.resolve()
+        limit = spec.max_samples
         if dataset is None:
             _refuse("without a calibration_dataset", data_collator=collate, calibration_sampling_size=limit)
             return self.calibration_fn
         if self.calibration_fn:
             raise ValueError("Give calibration_dataset or calibration_fn, not both.")
-        if recipe.static is False:  # Dynamic layers have no ranges to find, only outliers.
+        if spec.static is False:  # Dynamic layers have no ranges to find, only outliers.
             limit = limit or USUAL_SAMPLES
         batch_size = read_count("batch_size", batch_size)
         return Batches(self._original_model, dataset, batch_size, collate, remove_unused, limit, self.seed)
@@ -161,7 +161,7 @@ class INCQuantizer(OptimumQuantizer):
             quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)
             save_low_bit(model, folder, is_main_process=ranks.rank == 0)
         else:
-            report = quantize_int8(model, config.recipe(), calibrate, self.eval_fn, torch.float32)
+            report = quantize_int8(model, config.resolve(), calibrate, self.eval_fn, torch.float32)
             if ranks.rank == 0:
                 write_component(model, folder, config.to_dict(), report)
         self._quantized_model = model
@@ -178,7 +178,7 @@ class INCQuantizer(OptimumQuantizer):
             config.batch_size = batch_size
         if self.seed != DEFAULT_SEED:
             config.seed = self.seed
-        check_output(save_directory, expected_bytes(self._original_model.num_parameters(), config.recipe()))
+        check_output(save_directory, expected_bytes(self._original_model.num_parameters(), config.resolve()))
         ranks = current_ranks()
         with resumable(config, save_directory, ranks):
             model = _copy_sharing_matrices(self._original_model)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, RtnConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
 from optimum.intel.neural_compressor.algorithms.gptq import GptqOptions
-from optimum.intel.neural_compressor.configuration.recipe import AwqOptions
+from optimum.intel.neural_compressor.configuration.weight_spec import AwqOptions
 from optimum.intel.neural_compressor.conversion.configs import check_config
 from optimum.intel.neural_compressor.weight import Scheme
 from tests.tiny import logits_of, tiny_model, token_ids
@@ -15,8 +15,8 @@ from tests.tiny import logits_of, tiny_model, token_ids
 theirs = pytest.importorskip("neural_compressor.torch.quantization")
 
 
-def recipe_of(config):
-    return check_config(config).recipe()
+def spec_of(config):
+    return check_config(config).resolve()
 
 
 @pytest.mark.parametrize(
@@ -29,23 +29,23 @@ def recipe_of(config):
     ids=str,
 )
 def test_their_defaults_hold(name, scheme):
-    recipe = recipe_of(getattr(theirs, f"{name}Config")())
-    assert (recipe.method, recipe.scheme, recipe.embedding_scheme) == (name.lower(), scheme, None)
-    assert (recipe.overrides, recipe.layer_wise) == ((), None)
+    spec = spec_of(getattr(theirs, f"{name}Config")())
+    assert (spec.method, spec.scheme, spec.embedding_scheme) == (name.lower(), scheme, None)
+    assert (spec.overrides, spec.layer_wise) == ((), None)
 
 
 def test_their_options_arrive():
-    rtn = recipe_of(theirs.RTNConfig(dtype="int8", use_sym=False, group_size=-1, use_mse_search=True))
+    rtn = spec_of(theirs.RTNConfig(dtype="int8", use_sym=False, group_size=-1, use_mse_search=True))
     assert (rtn.scheme, rtn.search) == (Scheme(8, -1, False), True)
-    assert recipe_of(theirs.RTNConfig(quant_lm_head=True)).embedding_scheme.bits == 8
+    assert spec_of(theirs.RTNConfig(quant_lm_head=True)).embedding_scheme.bits == 8
     plain = GptqOptions(act_order=False, static_groups=False, search=False, scale=False)
-    assert recipe_of(theirs.GPTQConfig()).options == plain
-    gptq = recipe_of(theirs.GPTQConfig(act_order=True, percdamp=0.2, block_size=16, true_sequential=True))
+    assert spec_of(theirs.GPTQConfig()).options == plain
+    gptq = spec_of(theirs.GPTQConfig(act_order=True, percdamp=0.2, block_size=16, true_sequential=True))
     assert gptq.options == replace(
         plain, act_order=True, static_groups=True, damping=0.2, block_size=16, sequential=True
     )
-    assert recipe_of(theirs.AWQConfig(use_auto_clip=False, folding=True)).options == AwqOptions(clip=False)
-    tuned = recipe_of(theirs.AutoRoundConfig(scheme="W8A16", iters=9, lr=0.1, nsamples=5, dataset="a.txt", amp=False))
+    assert spec_of(theirs.AWQConfig(use_auto_clip=False, folding=True)).options == AwqOptions(clip=False)
+    tuned = spec_of(theirs.AutoRoundConfig(scheme="W8A16", iters=9, lr=0.1, nsamples=5, dataset="a.txt", amp=False))
     assert (tuned.scheme.bits, tuned.options) == (8, AutoRoundOptions(9, 0.1))
     assert (tuned.calibration.dataset, tuned.calibration.samples, tuned.calibration.length) == ("a.txt", 5, 2048)
 
@@ -95,7 +95,7 @@ def test_a_local_config_may_differ_only_in_its_scheme(pattern, local, cause):
 
 def test_a_local_autoround_config_inherits_what_it_leaves_out():
     config = theirs.AutoRoundConfig(group_size=32, use_sym=False).set_local("mlp", theirs.AutoRoundConfig(bits=8))
-    (override,) = recipe_of(config).overrides
+    (override,) = spec_of(config).overrides
     assert (override.bits, override.group_size, override.symmetric) == (8, 32, False)
     assert override.matches("model.layers.0.mlp.up_proj")
 

@@ -10,7 +10,7 @@ from optimum.intel.neural_compressor import (
     convert_to_quantized_model,
 )
 from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
-from optimum.intel.neural_compressor.configuration.recipe import AwqOptions
+from optimum.intel.neural_compressor.configuration.weight_spec import AwqOptions
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from optimum.intel.neural_compressor.weight import Scheme
 from tests.tiny import tiny_model
@@ -18,8 +18,8 @@ from tests.tiny import tiny_model
 
 @pytest.mark.parametrize("config_class", [RtnConfig, GPTQConfig])
 def test_the_old_defaults_hold(config_class):
-    recipe = config_class().recipe()
-    assert (recipe.scheme, recipe.embedding_scheme, recipe.search) == (Scheme(4, 32, True), None, False)
+    spec = config_class().resolve()
+    assert (spec.scheme, spec.embedding_scheme, spec.search) == (Scheme(4, 32, True), None, False)
 
 
 @pytest.mark.parametrize("quant_lm_head", [False, True])
@@ -39,8 +39,8 @@ def test_the_old_list_of_head_names_suits_any_model(tmp_path):
 def test_old_spellings_are_read_and_written():
     config = GPTQConfig(n_samples=5, blocksize=16, desc_act=True, weight_dtype="int4_clip")
     config.n_samples += 1
-    recipe = config.recipe()
-    assert (recipe.calibration.samples, recipe.options.block_size, recipe.options.static_groups) == (6, 16, True)
+    spec = config.resolve()
+    assert (spec.calibration.samples, spec.options.block_size, spec.options.static_groups) == (6, 16, True)
 
 
 def test_a_model_writes_less_text_than_a_dataset_gives():
@@ -79,18 +79,18 @@ def test_what_an_old_config_cannot_do_is_refused_by_name(options):
     ],
 )
 def test_the_other_methods_keep_their_old_defaults(config_class, method, scheme):
-    recipe = config_class(dataset="a.txt").recipe()
-    assert (recipe.method, recipe.scheme, recipe.embedding_scheme) == (method, scheme, None)
-    assert (recipe.calibration.samples, recipe.calibration.length, recipe.calibration.batch_size) == (128, 2048, 8)
+    spec = config_class(dataset="a.txt").resolve()
+    assert (spec.method, spec.scheme, spec.embedding_scheme) == (method, scheme, None)
+    assert (spec.calibration.samples, spec.calibration.length, spec.calibration.batch_size) == (128, 2048, 8)
 
 
 def test_the_other_methods_take_arguments_in_their_old_order():
     config = AwqConfig(8, None, None, 64, None, "int8", None, False, 3, 16, True, False, False)
-    awq = config.recipe()
+    awq = config.resolve()
     assert (awq.scheme, awq.options, awq.calibration.samples) == (Scheme(8, 64, True), AwqOptions(clip=False), 3)
     assert AwqConfig.from_dict(config.to_dict()).zero_point is False
-    assert not TeqConfig(4, None, None, 64, None, None, None, None, 3, 16, False, True).recipe().scheme.symmetric
-    tuned = AutoRoundConfig(4, None, None, 64, None, None, None, True, 0.1, 0.2, False, 3, 16, 7).recipe()
+    assert not TeqConfig(4, None, None, 64, None, None, None, None, 3, 16, False, True).resolve().scheme.symmetric
+    tuned = AutoRoundConfig(4, None, None, 64, None, None, None, True, 0.1, 0.2, False, 3, 16, 7).resolve()
     assert (tuned.scheme, tuned.options) == (Scheme(4, 64, True), AutoRoundOptions(7, 0.1, 0.2))
 
 

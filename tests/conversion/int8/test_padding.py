@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("all_static")
 
 def scales(model, **inputs):
     model.get_input_embeddings().weight.data[SPIKE, 0] = 1000
-    recipe = PostTrainingQuantConfig(recipes={"smooth_quant": False}).recipe()
-    quantize_int8(model, recipe, lambda model: model(**inputs))
+    spec = PostTrainingQuantConfig(recipes={"smooth_quant": False}).resolve()
+    quantize_int8(model, spec, lambda model: model(**inputs))
     return torch.tensor([found.scale or 0 for found in input_scales(model).values()])
 
 

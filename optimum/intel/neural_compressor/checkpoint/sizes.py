@@ -2,7 +2,7 @@
 
 import torch
 
-from ..configuration.recipe import Recipe
+from ..configuration.weight_spec import WeightSpec
 from ..weight import Scheme, word_count
 
 # What a tensor takes in a file's header beside its name: type, shape, offsets, and a header's frame and checksum.
@@ -10,9 +10,9 @@ HEADER_BYTES = 184
 LONGEST_SUFFIX = ".9999.weight_zero_point"
 
 
-def expected_bytes(parameters: int, recipe: Recipe) -> int:
+def expected_bytes(parameters: int, spec: WeightSpec) -> int:
     """Roughly, before the model is loaded."""
-    return min(recipe.max_bytes, parameters) if recipe.max_bytes else parameters * recipe.scheme.bits // 8
+    return min(spec.max_bytes, parameters) if spec.max_bytes else parameters * spec.scheme.bits // 8
 
 
 def entry_bytes(name: str, data_bytes: int) -> int:

@@ -41,7 +41,7 @@ def _run(args: Namespace, source: Source) -> None:
     model_class = _model_class(args.task, model_config, source)
     writes_text = is_language_model(model_class, model_config)
     config = _config(args, can_calibrate=writes_text or args.dataset is not None)
-    check_output(args.output, expected_bytes(build_empty(model_class, model_config).num_parameters(), config.recipe()))
+    check_output(args.output, expected_bytes(build_empty(model_class, model_config).num_parameters(), config.resolve()))
     config.tokenizer = find_tokenizer(source.name, **source.options)
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from .criteria import AccuracyCriterion, TuningCriterion
-from .int8_recipe import Int8Recipe
+from .int8_spec import Int8Spec
 from .names import checks_keywords
 from .post_training import INCQuantizationMode, PostTrainingQuantConfig
 
@@ -41,29 +41,29 @@ class QuantizationAwareTrainingConfig:
         self.reduce_range, self.excluded_precisions, self.quant_level = reduce_range, excluded_precisions, quant_level
         self.accuracy_criterion = AccuracyCriterion() if accuracy_criterion is None else accuracy_criterion
         self.tuning_criterion = TuningCriterion() if tuning_criterion is None else tuning_criterion
-        self.recipe()
+        self.resolve()
 
     def post_training(self, static: bool) -> PostTrainingQuantConfig:
         """The config that gives the same kind of model without training."""
         shared = {name: getattr(self, name) for name in SHARED}
         return PostTrainingQuantConfig(approach="static" if static else "dynamic", **shared)
 
-    def recipe(self, is_causal: bool = False) -> Int8Recipe:
+    def resolve(self, is_causal: bool = False) -> Int8Spec:
         """Checks the attributes as they are now, since a program may have set them."""
-        recipe = self.post_training(static=True).recipe()
+        spec = self.post_training(static=True).resolve()
         if self.model_name:
             raise ValueError(f"model_name={self.model_name!r} is not supported: it is an option of TensorFlow models.")
         unused = {
-            "accuracy_criterion": recipe.accuracy != AccuracyCriterion(),
-            "tuning_criterion": recipe.tuning != TuningCriterion(),
-            "quant_level": recipe.conservative,
+            "accuracy_criterion": spec.accuracy != AccuracyCriterion(),
+            "tuning_criterion": spec.tuning != TuningCriterion(),
+            "quant_level": spec.conservative,
         }
         if given := [name for name, is_given in unused.items() if is_given]:
             raise ValueError(
                 f"{', '.join(given)} would have no effect: training makes one model, and does not search. "
                 "load_best_model_at_end keeps its best checkpoint."
             )
-        observers = {rule: rule.settings.activation.algorithm for rule in recipe.rules}
+        observers = {rule: rule.settings.activation.algorithm for rule in spec.rules}
         for rule, observer in observers.items():
             if observer in ("kl", "percentile"):
                 raise ValueError(
@@ -71,7 +71,7 @@ class QuantizationAwareTrainingConfig:
                     "use 'minmax'."
                 )
         # A causal language model runs natively only with dynamic inputs.
-        return replace(recipe, static=not is_causal or "minmax" in observers.values())
+        return replace(spec, static=not is_causal or "minmax" in observers.values())
 
     def to_dict(self) -> dict[str, Any]:
         values = self.post_training(static=True).to_dict()

@@ -5,8 +5,8 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..weight import Rounding
-from .recipe import FLOAT_BITS
 from .values import read_choice, read_dtype_name
+from .weight_spec import FLOAT_BITS
 
 IMPORT_OPTIONS = ("embedding_bits", "compute_dtype")
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from ..algorithms.autoround import AutoRoundOptions
 from ..algorithms.gptq import GptqOptions
 from ..algorithms.hqq import HqqOptions
-from .recipe import AwqOptions, Method, MethodOptions, TeqOptions
 from .values import read_count, read_flag, read_rate, read_share
+from .weight_spec import AwqOptions, Method, MethodOptions, TeqOptions
 
 
 class Argument(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..weight import WHOLE_ROW, Scheme
 from .names import suggestion
-from .recipe import FLOAT_BITS, REGEX_PREFIX, Override
 from .values import as_pairs, as_whole, read_bits_or_float, read_flag
+from .weight_spec import FLOAT_BITS, REGEX_PREFIX, Override
 
 SETTINGS = ("bits", "group_size", "sym")
 

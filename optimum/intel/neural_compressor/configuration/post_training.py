@@ -11,7 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..kernels.devices import find_device
 from .compat.neural_compressor_2 import weight_only_config
 from .criteria import AccuracyCriterion, TuningCriterion
-from .int8_recipe import Int8Recipe
+from .int8_spec import Int8Spec
 from .names import checks_keywords
 from .op_rules import NAMES, TYPES, check_int8, read_rules, write_rules
 from .post_training_recipes import read_alphas
@@ -86,7 +86,7 @@ class PostTrainingQuantConfig(QuantizationConfigMixin):
         self.accuracy_criterion = _read_criterion("accuracy_criterion", accuracy_criterion, AccuracyCriterion)
         self.tuning_criterion = _read_criterion("tuning_criterion", tuning_criterion, TuningCriterion)
         self.diagnosis, self.ni_workload_name = diagnosis, ni_workload_name
-        self.weight_only() if self.is_weight_only else self.recipe()
+        self.weight_only() if self.is_weight_only else self.resolve()
 
     @property
     def approach(self) -> Any:
@@ -103,7 +103,7 @@ class PostTrainingQuantConfig(QuantizationConfigMixin):
     def is_weight_only(self) -> bool:
         return self.approach == APPROACHES["weight_only"]
 
-    def recipe(self) -> Int8Recipe:
+    def resolve(self) -> Int8Spec:
         """Checks the attributes as they are now, since a program may have set them."""
         self._check_common()
         rules = read_rules(self.op_type_dict, self.op_name_dict)
@@ -113,7 +113,7 @@ class PostTrainingQuantConfig(QuantizationConfigMixin):
             if (observer := rule.settings.activation.algorithm) in ("kl", "percentile"):
                 raise ValueError(f"{rule}: algorithm={observer!r} would have no effect: use approach='static'.")
         alphas = read_alphas(self.recipes)
-        return Int8Recipe(
+        return Int8Spec(
             static=static,
             rules=rules,
             alphas=() if alphas is None and self.domain in OTHER_DOMAINS else alphas,

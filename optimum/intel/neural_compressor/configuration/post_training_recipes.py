@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .int8_recipe import DEFAULT_ALPHAS
+from .int8_spec import DEFAULT_ALPHAS
 from .names import suggestion
 from .values import read_flag, read_rate, read_share
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..weight import BITS
-from .recipe import FLOAT_BITS, Method
+from .weight_spec import FLOAT_BITS, Method
 
 FLOAT_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 BYTES_IN = {"": 1, "b": 1} | {

@@ -15,7 +15,6 @@ from ..weight import WHOLE_ROW, Rounding, Scheme
 from .methods import METHOD_ARGUMENTS, method_defaults, read_options
 from .names import checks_keywords
 from .overrides import read_overrides, read_skipped, write_overrides
-from .recipe import FLOAT_BITS, Calibration, Method, Recipe
 from .values import (
     FLOAT_NAMES,
     as_whole,
@@ -26,6 +25,7 @@ from .values import (
     read_method,
     read_size,
 )
+from .weight_spec import FLOAT_BITS, Calibration, Method, WeightSpec
 
 CALIBRATION_DEFAULTS = {"num_samples": 32, "batch_size": 4, "seq_len": 512}
 CHOSEN_BY_BUDGET = ("bits", "group_size", "embedding_bits")
@@ -112,7 +112,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         self.auto_scale, self.auto_clip = auto_scale, auto_clip
         self.iters, self.lr, self.minmax_lr = iters, lr, minmax_lr
         self.gradient_accumulate_steps = gradient_accumulate_steps
-        self.recipe()
+        self.resolve()
 
     def _default(self, name: str) -> Any:
         if name == "quant_method":
@@ -128,7 +128,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
     def _needs_text(self) -> bool:
         return read_method(self.quant_method).calibrates or self.max_size is not None
 
-    def recipe(self) -> Recipe:
+    def resolve(self) -> WeightSpec:
         """Checks the attributes as they are now, since a program may have set them."""
         method, max_bytes = read_method(self.quant_method), read_size("max_size", self.max_size)
         if max_bytes and (fixed := self._given("bits", "group_size")):
@@ -147,7 +147,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         if not (isinstance(self.tokenizer, str | os.PathLike | None) or callable(self.tokenizer)):
             raise ValueError(f"tokenizer={self.tokenizer!r} must be a tokenizer, or its folder or Hub name.")
         compute = read_dtype_name("compute_dtype", self.compute_dtype, "int8")
-        return Recipe(
+        return WeightSpec(
             scheme=Scheme(self.bits, self.group_size, read_flag("sym", self.sym)),
             embedding_scheme=self._embedding_scheme(),
             scale_dtype=FLOAT_NAMES[read_dtype_name("scale_dtype", self.scale_dtype)],
@@ -192,7 +192,7 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
         )
 
     def post_init_cpu(self) -> None:
-        self.recipe()
+        self.resolve()
 
     post_init_xpu = post_init_cpu  # Every scheme runs on every device.
 

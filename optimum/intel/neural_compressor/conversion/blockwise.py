@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.report import LayerRecord
-from ..configuration.recipe import Method, Recipe
+from ..configuration.weight_spec import Method, WeightSpec
 from ..kernels.matrix import Matrix
 from ..notices import say_once
 from ..weight import QuantizedWeight, Scheme
@@ -39,13 +39,13 @@ class Blockwise:
         self,
         model: Any,
         schemes: dict[Target, Scheme],
-        recipe: Recipe,
+        spec: WeightSpec,
         ranks: Ranks,
         journal: Journal,
         offload_folder: Path | None,
         dtype: torch.dtype,
     ) -> None:
-        self.model, self.schemes, self.recipe, self.dtype = model, schemes, recipe, dtype
+        self.model, self.schemes, self.spec, self.dtype = model, schemes, spec, dtype
         self.ranks, self.journal, self.offload_folder = ranks, journal, offload_folder
         self.offload = next(iter(schemes)).offload
         self.matrices: dict[Target, list[Matrix]] = {}
@@ -54,16 +54,16 @@ class Blockwise:
     def quantize(self, samples: list[torch.Tensor]) -> None:
         calibrated = group_by_block(self.model, filter(self._is_calibrated, self.schemes))
         plain = group_by_block(self.model, (target for target in self.schemes if not self._is_calibrated(target)))
-        folds = find_folds(self.model, calibrated) if folds_scales(self.recipe) else {}
+        folds = find_folds(self.model, calibrated) if folds_scales(self.spec) else {}
         measured = {}
-        if self.recipe.method == Method.BEST and (calibration := self.recipe.calibration):
+        if self.spec.method == Method.BEST and (calibration := self.spec.calibration):
             measure = partial(measure_influence, self.model, list(self.schemes), samples, self.ranks, calibration.seed)
             measured = self.journal.remember("influence", measure)
         total = sum(target.weight.numel() for target in self.schemes)
         with self.ranks.progress(None, "Quantizing", " weights", total=total, unit_scale=True) as self.bar:
             for index, (module, targets) in enumerate(plain.items()):
                 self._finish(f"plain-{index}", module, targets, partial(self._without_text, targets))
-            if not (calibrated and (calibration := self.recipe.calibration)):
+            if not (calibrated and (calibration := self.spec.calibration)):
                 return
             batches = self.ranks.own(batched(samples, calibration.batch_size))
             shrinkage = OWN_TEXT_SHRINKAGE if calibration.dataset is None else 0
@@ -89,21 +89,19 @@ class Blockwise:
                     self._install(finished)
 
     def tune(self, predictions: Tensors) -> None:
-        assert self.recipe.calibration
+        assert self.spec.calibration
         targets = [target for target in self.schemes if not target.is_embedding]
         weights = {
             target: [matrix.unpack().to(target.device) for matrix in self.matrices[target]] for target in targets
         }  # type: ignore[attr-defined]
-        rounding, seed = self.recipe.rounding, self.recipe.calibration.seed
+        rounding, seed = self.spec.rounding, self.spec.calibration.seed
         tuned = weights and tune(self.model, weights, predictions, rounding, self.ranks, seed)
         for target, each in (tuned or weights).items():
             self._hold(target, [target.pack_offloaded(weight, rounding) for weight in each])
 
     def _is_calibrated(self, target: Target) -> bool:
         # With 8 bits a head gains nothing, and a table has no inputs.
-        return self.recipe.method.calibrates and (
-            not target.is_embedding or (target.is_head and self._is_narrow(target))
-        )
+        return self.spec.method.calibrates and (not target.is_embedding or (target.is_head and self._is_narrow(target)))
 
     def _is_narrow(self, target: Target) -> bool:
         return self.schemes[target].bits < 8
@@ -133,9 +131,9 @@ class Blockwise:
 
     def _install(self, finished: TargetResult) -> None:
         target, scheme = finished.target, self.schemes[finished.target]
-        self._hold(target, [target.pack_offloaded(weight, self.recipe.rounding) for weight in finished.weights])
+        self._hold(target, [target.pack_offloaded(weight, self.spec.rounding) for weight in finished.weights])
         notes = [finished.note] if finished.note else []
-        if not self.recipe.max_bytes and (wanted := wanted_scheme(target, self.recipe)) != scheme:
+        if not self.spec.max_bytes and (wanted := wanted_scheme(target, self.spec)) != scheme:
             notes.append(f"{wanted.group_size} does not divide {target.inputs} inputs")
         self.records[target] = LayerRecord(target.name, str(scheme), finished.method, "; ".join(notes) or None)
 
@@ -146,7 +144,7 @@ class Blockwise:
     def _offload(self, name: str, targets: list[Target]) -> None:
         def fetch(target: Target, index: int) -> Matrix:
             saved = BlockResult.read(self.journal.load(name), self._schemes_of([target]))
-            return target.pack(saved.targets[0].weights[index], self.recipe.rounding)
+            return target.pack(saved.targets[0].weights[index], self.spec.rounding)
 
         for target in targets:
             experts = range(len(target.observed))
@@ -158,21 +156,21 @@ class Blockwise:
         return [TargetResult(target, *result) for target, result in zip(targets, results, strict=True)]
 
     def _quantize_without_text(self, target: Target) -> tuple[list[QuantizedWeight], str, str | None]:
-        recipe, scheme = self.recipe, self.schemes[target]
+        spec, scheme = self.spec, self.schemes[target]
         with naming(target):
             if target.outlying_inputs is not None or (target.is_embedding and not self._is_narrow(target)):
-                weight, name, note = round_embedding(target, scheme, recipe.scale_dtype)
+                weight, name, note = round_embedding(target, scheme, spec.scale_dtype)
                 return [weight], name, note
-            method = recipe.method if recipe.method in WEIGHT_METHODS else Method.RTN
-            return [WEIGHT_METHODS[method](values, scheme, recipe) for values in target.floats()], str(method), None
+            method = spec.method if spec.method in WEIGHT_METHODS else Method.RTN
+            return [WEIGHT_METHODS[method](values, scheme, spec) for values in target.floats()], str(method), None
 
     def _with_text(self, block: Block) -> Iterable[TargetResult]:
         # A head's inputs share a large mean, whose error only GPTQ cancels.
-        method = Method.GPTQ if any(target.is_head for target in block.schemes) else self.recipe.method
-        for target, solved in BLOCK_METHODS[method](block, self.recipe):
+        method = Method.GPTQ if any(target.is_head for target in block.schemes) else self.spec.method
+        for target, solved in BLOCK_METHODS[method](block, self.spec):
             with naming(target):
                 weights = [
-                    weight or WEIGHT_METHODS[Method.RTN](matrix.floats(), block.schemes[target], self.recipe)
+                    weight or WEIGHT_METHODS[Method.RTN](matrix.floats(), block.schemes[target], self.spec)
                     for weight, matrix in zip(solved, target.observed, strict=True)
                 ]
             missed = [str(index) for index, weight in enumerate(solved) if weight is None]

@@ -10,7 +10,7 @@ import torch
 from ..algorithms.allocation import allocate
 from ..algorithms.sensitivity import Sensitivity
 from ..checkpoint.sizes import entry_bytes, weight_bytes
-from ..configuration.recipe import Method, Recipe
+from ..configuration.weight_spec import Method, WeightSpec
 from ..weight import BITS, WHOLE_ROW, Rounding, Scheme
 from .calibration.gradients import backpropagate
 from .checks import naming
@@ -25,9 +25,9 @@ WINDOWS, WINDOW_TOKENS, LAYER_WISE_WINDOW_TOKENS = 16, 256, 128
 
 
 class Budget:
-    def __init__(self, model: Any, recipe: Recipe, dtype: torch.dtype | None) -> None:
+    def __init__(self, model: Any, spec: WeightSpec, dtype: torch.dtype | None) -> None:
         """Call while the model is as the user gave it."""
-        self.model, self.recipe = model, recipe
+        self.model, self.spec = model, spec
         state = model.state_dict(keep_vars=True)
         tied = {name for name, source in model.all_tied_weights_keys.items() if state.get(source) is state.get(name)}
         self.float_bytes = {}
@@ -39,7 +39,7 @@ class Budget:
 
     def prepare(self, targets: list[Target]) -> None:
         """Raises if even the smallest schemes are too large."""
-        assert self.recipe.max_bytes
+        assert self.spec.max_bytes
         together: dict[Target, list[Target]] = {}
         for target in targets:  # Layers with the same inputs run fused.
             together.setdefault(target.leader or target, []).append(target)
@@ -51,10 +51,10 @@ class Budget:
         ]
         quantized = {name for target in targets for name in target.names}
         fixed = sum(size for name, size in self.float_bytes.items() if name not in quantized)
-        self.free_bytes = self.recipe.max_bytes - fixed
+        self.free_bytes = self.spec.max_bytes - fixed
         if (least := sum(map(min, self.sizes))) > self.free_bytes:
             raise ValueError(
-                f"max_size is {self.recipe.max_bytes / 1e6:g} MB, but the smallest that this model can be is "
+                f"max_size is {self.spec.max_bytes / 1e6:g} MB, but the smallest that this model can be is "
                 f"{math.ceil((fixed + least) / 1e3) / 1e3:.3f} MB."
             )
 
@@ -69,16 +69,16 @@ class Budget:
 
     def _options(self, unit: list[Target]) -> list[tuple[Scheme, ...]]:
         """Each has a scheme for every target of the unit."""
-        recipe, inputs = self.recipe, unit[0].inputs
-        fixed = [overridden(target, recipe) for target in unit]
+        spec, inputs = self.spec, unit[0].inputs
+        fixed = [overridden(target, spec) for target in unit]
         for target, fields in zip(unit, fixed, strict=True):
-            if target.is_embedding and not recipe.free_embeddings:
-                fields.setdefault("bits", wanted_scheme(target, recipe).bits)
+            if target.is_embedding and not spec.free_embeddings:
+                fields.setdefault("bits", wanted_scheme(target, spec).bits)
         sizes = [fields["group_size"] for fields in fixed if "group_size" in fields][:1]
         options = []
         for bits, size in product(BITS, sizes or (*GROUP_SIZES, WHOLE_ROW)):
             # At 8 bits, zero points gain nothing.
-            schemes = (Scheme(fields.get("bits", bits), size, recipe.scheme.symmetric) for fields in fixed)
+            schemes = (Scheme(fields.get("bits", bits), size, spec.scheme.symmetric) for fields in fixed)
             schemes = (replace(scheme, symmetric=True) if scheme.bits == 8 else scheme for scheme in schemes)
             options.append(
                 tuple(replace(scheme, **fields).fitted(inputs) for scheme, fields in zip(schemes, fixed, strict=True))  # type: ignore[arg-type]
@@ -87,7 +87,7 @@ class Budget:
 
     def _bytes(self, target: Target, scheme: Scheme) -> int:
         return len(target.observed) * weight_bytes(
-            target.names, scheme, target.outputs, target.inputs, self.recipe.scale_dtype
+            target.names, scheme, target.outputs, target.inputs, self.spec.scale_dtype
         )
 
     def _allocate(self, samples: list[torch.Tensor], ranks: Ranks) -> Tensors:
@@ -96,7 +96,7 @@ class Budget:
         def costs(index: int) -> list[float]:
             total = torch.zeros(len(self.options[index]), dtype=torch.float64)
             for target, schemes in zip(self.units[index], zip(*self.options[index], strict=True), strict=True):
-                rounding = self.recipe.rounding if target.outlying_inputs is None else Rounding.NONE
+                rounding = self.spec.rounding if target.outlying_inputs is None else Rounding.NONE
                 for values, sensitivity in zip(target.floats(), measured[target], strict=True):
                     total += torch.tensor(sensitivity.costs(values, list(schemes), rounding), dtype=torch.float64)
             with naming(self.units[index][0]):
@@ -108,15 +108,15 @@ class Budget:
         return {"options": torch.tensor(allocate(self.sizes, all_costs, self.free_bytes))}
 
     def _measure(self, samples: list[torch.Tensor], ranks: Ranks) -> dict[Target, list[Sensitivity]]:
-        assert self.recipe.calibration
+        assert self.spec.calibration
         targets = [target for unit in self.units for target in unit]
         measured = {target: [self._sensitivity(target) for _ in target.observed] for target in targets}
         pairs = [pair for target in targets for pair in zip(target.observed, measured[target], strict=True)]
         for matrix, sensitivity in pairs:
             matrix.on_gradient, matrix.on_lookup_gradient = sensitivity.add_product, sensitivity.add_lookup
-        length = LAYER_WISE_WINDOW_TOKENS if self.recipe.layer_wise else WINDOW_TOKENS
+        length = LAYER_WISE_WINDOW_TOKENS if self.spec.layer_wise else WINDOW_TOKENS
         windows = [sample[:length] for sample in samples[:: -(-len(samples) // WINDOWS)]]
-        for _ in backpropagate(self.model, windows, ranks, self.recipe.calibration.seed, "what each layer costs"):
+        for _ in backpropagate(self.model, windows, ranks, self.spec.calibration.seed, "what each layer costs"):
             pass
         for matrix, sensitivity in pairs:
             matrix.on_gradient = matrix.on_lookup_gradient = None
@@ -126,7 +126,7 @@ class Budget:
         return measured
 
     def _sensitivity(self, target: Target) -> Sensitivity:
-        method = self.recipe.method
+        method = self.spec.method
         # The other methods gain about the same in each layer, but any calibrated head takes GPTQ.
         is_calibrated = method in (Method.GPTQ, Method.BEST) or (method.calibrates and target.is_head)
         return Sensitivity(target.outputs, target.inputs, is_calibrated, target.stacked, target.device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..configuration.recipe import Method, Recipe
+from ..configuration.weight_spec import Method, WeightSpec
 from ..nn.tensor import MatrixTensor
 from ..weight import is_finite
 from .model.targets import Target, values_of
@@ -38,12 +38,12 @@ def check_float_weights(model: torch.nn.Module) -> None:
             raise ValueError(f"{name} holds NaN or infinity, so the model can't be quantized.")
 
 
-def check_method(model: Any, recipe: Recipe) -> None:
-    needs_gradients = recipe.max_bytes or recipe.method in (Method.TEQ, Method.AUTOROUND, Method.BEST)
+def check_method(model: Any, spec: WeightSpec) -> None:
+    needs_gradients = spec.max_bytes or spec.method in (Method.TEQ, Method.AUTOROUND, Method.BEST)
     if needs_gradients and (torch.is_inference_mode_enabled() or any(p.is_inference() for p in model.parameters())):
-        needs = "max_size" if recipe.max_bytes else f"The method {recipe.method}"
+        needs = "max_size" if spec.max_bytes else f"The method {spec.method}"
         raise ValueError(f"{needs} needs gradients: load and quantize the model outside torch.inference_mode().")
-    if recipe.method == Method.BEST and (not model.can_generate() or model.config.is_encoder_decoder):
+    if spec.method == Method.BEST and (not model.can_generate() or model.config.is_encoder_decoder):
         raise ValueError(f"The method best is for causal language models, not {type(model).__name__}: use gptq.")
 
 

@@ -21,7 +21,7 @@ def check_config(config: Any) -> Any:
     """The config to use: an `INCWeightQuantizationConfig`, or a `PostTrainingQuantConfig` for int8."""
     if isinstance(config, PostTrainingQuantConfig):
         if not config.is_weight_only:
-            config.recipe()
+            config.resolve()
             return config
         config = config.weight_only()
     if is_neural_compressors(config):
@@ -29,7 +29,7 @@ def check_config(config: Any) -> Any:
     if not isinstance(config, INCWeightQuantizationConfig):
         name = f"{type(config).__module__}.{type(config).__name__}"
         raise TypeError(f"{name} is not supported: use INCWeightQuantizationConfig or another config of {PACKAGE}.")
-    if check_method := CHECKS.get(config.recipe().method):
+    if check_method := CHECKS.get(config.resolve().method):
         check_method()
     return config
 
@@ -37,7 +37,7 @@ def check_config(config: Any) -> Any:
 def on_device(config: Any, device: torch.device) -> Any:
     """A checked copy that computes on `device`, unless the config names a GPU itself."""
     config = copy.copy(check_config(config))
-    if config.recipe().device == CPU and device != CPU:
+    if config.resolve().device == CPU and device != CPU:
         config.device = device
     return config
 

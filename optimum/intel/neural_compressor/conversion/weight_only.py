@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.report import LayerRecord, Report
-from ..configuration.recipe import Method, Recipe
+from ..configuration.weight_spec import Method, WeightSpec
 from ..nn.layers import run_experts_one_by_one
 from .blockwise import Blockwise
 from .budget import Budget
@@ -40,30 +40,30 @@ from .resume.journal import Journal, scratch_folder
 
 
 @torch.no_grad()
-def quantize_model(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | None = None) -> Report:
+def quantize_model(model: Any, spec: WeightSpec, tokenizer: Any, dtype: torch.dtype | None = None) -> Report:
     """What stays float ends as `dtype`, if given. After an error or Ctrl-C the model is as it was."""
-    with current_ranks().locking(recipe.work_dir):
-        return _quantize(model, recipe, tokenizer, dtype)
+    with current_ranks().locking(spec.work_dir):
+        return _quantize(model, spec, tokenizer, dtype)
 
 
-def _quantize(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | None) -> Report:
+def _quantize(model: Any, spec: WeightSpec, tokenizer: Any, dtype: torch.dtype | None) -> Report:
     check_float_model(model)
-    check_method(model, recipe)
-    if check := CHECKS.get(recipe.method):
+    check_method(model, spec)
+    if check := CHECKS.get(spec.method):
         check()
-    samples = read_samples(model, tokenizer, recipe)
-    offload = DeviceOffload.for_model(model, recipe.device)
+    samples = read_samples(model, tokenizer, spec)
+    offload = DeviceOffload.for_model(model, spec.device)
     targets = find_targets(model, offload=offload)
-    mark_excluded(targets, recipe)
+    mark_excluded(targets, spec)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in model.parameters()))
     passed_over = _large_weights_of_other_kinds(model, targets, report.float_bytes)
-    dtype = recipe.model_dtype or dtype
-    budget = Budget(model, recipe, dtype) if recipe.max_bytes else None
+    dtype = spec.model_dtype or dtype
+    budget = Budget(model, spec, dtype) if spec.max_bytes else None
     ranks = current_ranks().on(offload.device)
-    journal = Journal(recipe.work_dir, _settings(model, recipe, samples, ranks) if recipe.work_dir else {}, ranks)
+    journal = Journal(spec.work_dir, _settings(model, spec, samples, ranks) if spec.work_dir else {}, ranks)
 
-    with undone_on_error(model), scratch_folder(recipe.work_dir) if recipe.layer_wise else nullcontext() as scratch:
-        if scratch and not recipe.work_dir:
+    with undone_on_error(model), scratch_folder(spec.work_dir) if spec.layer_wise else nullcontext() as scratch:
+        if scratch and not spec.work_dir:
             journal = Journal(Path(scratch, "finished"), {}, ranks)
         model.eval()
         give_own_config(model)
@@ -80,20 +80,20 @@ def _quantize(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | N
         if budget:
             budget.prepare(chosen)
 
-        if recipe.calibration and samples is None:
-            written = journal.remember("text", lambda: {"ids": write_samples(model, tokenizer, recipe, chosen, ranks)})
+        if spec.calibration and samples is None:
+            written = journal.remember("text", lambda: {"ids": write_samples(model, tokenizer, spec, chosen, ranks)})
             samples = list(written["ids"].cpu())
         if budget and samples:
             schemes = budget.choose(samples, ranks, journal)
         else:
-            schemes = {target: wanted_scheme(target, recipe).fitted(target.inputs) for target in chosen}
+            schemes = {target: wanted_scheme(target, spec).fitted(target.inputs) for target in chosen}
         before = float_parameters(model)
         blockwise = Blockwise(
-            model, schemes, recipe, ranks, journal, Path(scratch) if scratch else None, dtype or targets[0].weight.dtype
+            model, schemes, spec, ranks, journal, Path(scratch) if scratch else None, dtype or targets[0].weight.dtype
         )
         predictions = None
-        if recipe.method == Method.BEST and samples:
-            note = partial(note_predictions, model, tokenizer, recipe, chosen, samples, ranks)
+        if spec.method == Method.BEST and samples:
+            note = partial(note_predictions, model, tokenizer, spec, chosen, samples, ranks)
             predictions = journal.remember("predictions", note)
         blockwise.quantize(samples or [])
         if predictions:
@@ -114,16 +114,16 @@ def _quantize(model: Any, recipe: Recipe, tokenizer: Any, dtype: torch.dtype | N
         blockwise.records.get(target) or LayerRecord(target.name, note=target.why_float) for target in targets
     ]
     report.layers += passed_over
-    if recipe.calibration and samples:
+    if spec.calibration and samples:
         report.calibration_tokens = sum(map(len, samples))
-        report.wrote_own_text = recipe.calibration.dataset is None
+        report.wrote_own_text = spec.calibration.dataset is None
     return report
 
 
-def _settings(model: Any, recipe: Recipe, samples: list[torch.Tensor] | None, ranks: Ranks) -> dict[str, str]:
+def _settings(model: Any, spec: WeightSpec, samples: list[torch.Tensor] | None, ranks: Ranks) -> dict[str, str]:
     """All that decides the result, so that a run goes on only from its own entries. It holds no text or path."""
-    calibration = recipe.calibration and replace(recipe.calibration, dataset=None, column=None)
-    plain = asdict(replace(recipe, calibration=calibration, tokenizer=None, work_dir=None, layer_wise=None))
+    calibration = spec.calibration and replace(spec.calibration, dataset=None, column=None)
+    plain = asdict(replace(spec, calibration=calibration, tokenizer=None, work_dir=None, layer_wise=None))
     del plain["device"]
     config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
     return {name.replace("_", " "): str(value) for name, value in plain.items()} | {

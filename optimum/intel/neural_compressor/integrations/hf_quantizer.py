@@ -141,11 +141,11 @@ def quantize_in_place(
     check_float_model(model)
     with undone_on_error(model):
         # Calibration must see the model that will be loaded.
-        compute_buffers_anew(model, getattr(config.recipe(), "model_dtype", None) or dtype or model.dtype)
+        compute_buffers_anew(model, getattr(config.resolve(), "model_dtype", None) or dtype or model.dtype)
         if isinstance(config, PostTrainingQuantConfig):
-            report = quantize_int8(model, config.recipe(), calibrate, evaluate, dtype)
+            report = quantize_int8(model, config.resolve(), calibrate, evaluate, dtype)
         else:
-            report = quantize_model(model, config.recipe(), tokenizer, dtype)
+            report = quantize_model(model, config.resolve(), tokenizer, dtype)
     return finish_quantized(model, config, report, tokenizer)
 
 

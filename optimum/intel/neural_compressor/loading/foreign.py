@@ -14,8 +14,8 @@ from ..checkpoint.pickles import blaming_files
 from ..checkpoint.provenance import take_unused
 from ..checkpoint.report import LayerRecord, Report
 from ..configuration.imported import IMPORT_OPTIONS, ImportedConfig
-from ..configuration.recipe import FLOAT_BITS
 from ..configuration.values import FLOAT_NAMES, read_dtype_name
+from ..configuration.weight_spec import FLOAT_BITS
 from ..conversion.methods.embeddings import round_embeddings
 from ..conversion.model.state import cast
 from ..conversion.model.targets import Target, find_targets

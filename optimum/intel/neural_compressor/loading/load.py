@@ -9,8 +9,8 @@ from transformers import PretrainedConfig
 
 from ..checkpoint.checksums import Verification
 from ..configuration.inc_config import INCConfig
-from ..configuration.recipe import Method
 from ..configuration.weight_only import INCWeightQuantizationConfig
+from ..configuration.weight_spec import Method
 from ..conversion.checks import check_float_config
 from ..conversion.configs import check_config, on_device
 from ..conversion.offload.disk import ON_DISK, is_memory_short, read_on_demand
@@ -104,12 +104,12 @@ def _check_before_download(name: str, model_class: Any, config: Any, wanted: Any
     """If memory is short, this also makes `wanted` work layer by layer."""
     architecture = architecture_for(model_class, config, trust)
     check_float_config(config)
-    may_go_layer_wise = isinstance(wanted, INCWeightQuantizationConfig) and wanted.recipe().layer_wise is None
+    may_go_layer_wise = isinstance(wanted, INCWeightQuantizationConfig) and wanted.resolve().layer_wise is None
     if not (architecture or may_go_layer_wise):
         return
     parameters = build_empty(architecture or model_class, config, trust).num_parameters()
     if may_go_layer_wise and current_ranks().total(is_memory_short(parameters, config.dtype)):  # All ranks work alike.
-        if wanted.recipe().method == Method.BEST:
+        if wanted.resolve().method == Method.BEST:
             raise ValueError(
                 f"{name} is too large for the free memory, and the method best can't work layer by layer. "
                 "Use the method gptq, or use_layer_wise=False (--no-layer-wise) to try all the same."
@@ -128,7 +128,7 @@ def _load_and_quantize(saved: SavedModel, wanted: Any) -> Any:
     dtype = None if saved.options.get("dtype") or saved.options.get("torch_dtype") else torch.float32
     if saved.saved_by == SavedBy.TORCH or not getattr(wanted, "use_layer_wise", None):
         return quantize_in_place(LOADERS[saved.saved_by](saved), wanted, tokenizer, dtype)
-    with scratch_folder(wanted.recipe().work_dir) as scratch:
+    with scratch_folder(wanted.resolve().work_dir) as scratch:
         return quantize_in_place(_load_float(saved, scratch), wanted, tokenizer, dtype)
 
 

@@ -138,7 +138,7 @@ class Verbs:
         elif loader is not None or self.train_dataset is not None:
             collate = self._get_collator_with_removed_columns(self.data_collator)
             data, collate = (self.train_dataset, collate) if loader is None else (loader, None)
-            limit = config.recipe().max_samples or USUAL_SAMPLES
+            limit = config.resolve().max_samples or USUAL_SAMPLES
             calibrate = Batches(model, data, self.args.per_device_eval_batch_size, collate, True, limit, self.args.seed)
         self._quantized_after = quantize_in_place(
             model, config, self.processing_class, torch.float32, calibrate=calibrate, evaluate=evaluate

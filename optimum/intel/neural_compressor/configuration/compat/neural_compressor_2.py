@@ -6,9 +6,9 @@ from typing import Any
 
 from ..op_rules import TYPES, OpRule
 from ..post_training_recipes import read_arguments, refuse_others
-from ..recipe import FLOAT_BITS, REGEX_PREFIX, Method
 from ..values import read_flag
 from ..weight_only import INCWeightQuantizationConfig
+from ..weight_spec import FLOAT_BITS, REGEX_PREFIX, Method
 
 # Each method's arguments, with our names for them. None: either value asks for what happens anyway.
 METHOD_ARGUMENTS: dict[Method, dict[str, str | None]] = {

@@ -4,8 +4,8 @@ import inspect
 import re
 from typing import Any
 
-from ..recipe import FLOAT_BITS, REGEX_PREFIX, Method
 from ..weight_only import INCWeightQuantizationConfig
+from ..weight_spec import FLOAT_BITS, REGEX_PREFIX, Method
 from .neural_compressor_transformers import calibration_defaults
 
 OUR_NAMES = {

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..names import checks_keywords
-from ..recipe import FLOAT_BITS, Recipe
 from ..values import read_flag
 from ..weight_only import INCWeightQuantizationConfig
+from ..weight_spec import FLOAT_BITS, WeightSpec
 
 # Programs repeat these in `modules_to_not_convert`, whatever their model calls its head.
 HEAD_NAMES = ("lm_head", "transformer.output_layer", "embed_out")
@@ -29,7 +29,7 @@ def calibration_defaults(dataset: Any) -> dict[str, int]:
     return {"batch_size": 8} | ({} if dataset is None else {"num_samples": 128, "seq_len": 2048})
 
 
-class _LegacyConfig(INCWeightQuantizationConfig):
+class _OneMethodConfig(INCWeightQuantizationConfig):
     def __init__(self, method: str, quant_lm_head: bool, /, weight_dtype: Any = None, **keywords: Any) -> None:
         keywords.setdefault("device", "auto")
         if str(keywords.pop("quant_method", method)).lower() != method:
@@ -56,15 +56,15 @@ class _LegacyConfig(INCWeightQuantizationConfig):
     def quant_lm_head(self, value: bool) -> None:
         self.embedding_bits = 8 if value else FLOAT_BITS
 
-    def recipe(self) -> Recipe:
-        recipe = super().recipe()
+    def resolve(self) -> WeightSpec:
+        spec = super().resolve()
         if self.quant_lm_head:
-            return recipe
-        return replace(recipe, skipped_modules=tuple(name for name in recipe.skipped_modules if name not in HEAD_NAMES))
+            return spec
+        return replace(spec, skipped_modules=tuple(name for name in spec.skipped_modules if name not in HEAD_NAMES))
 
 
 @checks_keywords
-class RtnConfig(_LegacyConfig):
+class RtnConfig(_OneMethodConfig):
     def __init__(
         self,
         bits: int = 4,
@@ -89,7 +89,7 @@ class RtnConfig(_LegacyConfig):
         )
 
 
-class _CalibratedConfig(_LegacyConfig):
+class _CalibratedConfig(_OneMethodConfig):
     n_samples = _alias("num_samples")
 
     def __init__(self, method: str, quant_lm_head: bool, /, n_samples: int | None, **keywords: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...algorithms.rtn import round_to_nearest
-from ...configuration.recipe import Calibration, Recipe
+from ...configuration.weight_spec import Calibration, WeightSpec
 from ...data.tokenizer import check_vocabulary, context_length
 from ...data.windows import token_windows
 from ...data.written import BATCH_TOKENS, write_windows
@@ -32,13 +32,13 @@ def sample_length(model: Any, calibration: Calibration) -> int:
     return min(calibration.length, context - 2 * (not model.can_generate())) if context else calibration.length
 
 
-def read_samples(model: Any, tokenizer: Any, recipe: Recipe) -> list[torch.Tensor] | None:
+def read_samples(model: Any, tokenizer: Any, spec: WeightSpec) -> list[torch.Tensor] | None:
     """The user's text, or None if the model is to write its own or none is needed."""
-    if not (calibration := recipe.calibration):
+    if not (calibration := spec.calibration):
         return None
-    cure = "leave max_size out" if recipe.max_bytes else "use the method rtn"
+    cure = "leave max_size out" if spec.max_bytes else "use the method rtn"
     if not reads_text(model):
-        needs = "max_size" if recipe.max_bytes else recipe.method
+        needs = "max_size" if spec.max_bytes else spec.method
         raise ValueError(f"{needs} calibrates on text, which {type(model).__name__} does not read: {cure}.")
     if calibration.dataset is None:
         if not model.can_generate() or model.config.is_encoder_decoder:
@@ -50,21 +50,21 @@ def read_samples(model: Any, tokenizer: Any, recipe: Recipe) -> list[torch.Tenso
     return samples
 
 
-def write_samples(model: Any, tokenizer: Any, recipe: Recipe, targets: list[Target], ranks: Ranks) -> torch.Tensor:
+def write_samples(model: Any, tokenizer: Any, spec: WeightSpec, targets: list[Target], ranks: Ranks) -> torch.Tensor:
     """The model writes with its weights rounded to nearest: good enough for this, and several times as fast."""
-    calibration = recipe.calibration
+    calibration = spec.calibration
     assert calibration
     for target in targets:
         scheme = (Scheme(8, 64, True) if target.is_embedding else WRITER).fitted(target.inputs)
         with naming(target):
-            weights = [round_to_nearest(values, scheme, recipe.scale_dtype) for values in target.floats()]
+            weights = [round_to_nearest(values, scheme, spec.scale_dtype) for values in target.floats()]
         target.hold([target.pack(weight, Rounding.ONCE) for weight in weights], torch.float32)
     count, length = calibration.samples, sample_length(model, calibration)
     with attached(model):
         own = write_windows(
             *(model, tokenizer, count, length, calibration.seed, "calibrate on", WRITER_TEMPERATURE),
             share=slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size),
-            batch_tokens=LAYER_WISE_BATCH_TOKENS if recipe.layer_wise else BATCH_TOKENS,
+            batch_tokens=LAYER_WISE_BATCH_TOKENS if spec.layer_wise else BATCH_TOKENS,
         )
     for target in targets:
         target.observe()

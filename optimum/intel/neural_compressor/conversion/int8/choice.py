@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...configuration.int8_recipe import DEFAULT_ALPHAS, Int8Recipe
+from ...configuration.int8_spec import DEFAULT_ALPHAS, Int8Spec
 from ...configuration.op_rules import LayerSettings, resolve
 from ...weight import Rounding
 from ..model.targets import Target
@@ -22,10 +22,10 @@ def is_causal(model: Any) -> bool:
     return writes and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
 
 
-def read_settings(model: nn.Module, targets: list[Target], recipe: Int8Recipe) -> dict[Target, LayerSettings]:
+def read_settings(model: nn.Module, targets: list[Target], spec: Int8Spec) -> dict[Target, LayerSettings]:
     """Also marks the layers that stay float."""
     layers = {target: [name.rpartition(".")[0] for name in target.names] for target in targets}
-    settings = resolve(recipe.rules, model, layers)
+    settings = resolve(spec.rules, model, layers)
     for target in targets:
         is_task_head = target.outputs < FEWEST_OUTPUTS and not (target.is_table or target.stacked or is_causal(model))
         if settings[target].stays_float:
@@ -35,11 +35,11 @@ def read_settings(model: nn.Module, targets: list[Target], recipe: Int8Recipe) -
     return settings
 
 
-def make_group(target: Target, settings: LayerSettings, recipe: Int8Recipe, static: bool, causal: bool) -> InputGroup:
+def make_group(target: Target, settings: LayerSettings, spec: Int8Spec, static: bool, causal: bool) -> InputGroup:
     activation = settings.activation
     ladder = LADDER[0 if static and activation.algorithm != "placeholder" else 1 :]
     # A causal model runs its blocks natively only if they all round ONCE, which is also the symmetric dynamic rounding.
-    in_blocks = (causal and not recipe.alphas and activation.scheme != "asym") or activation.scheme == "sym"
+    in_blocks = (causal and not spec.alphas and activation.scheme != "asym") or activation.scheme == "sym"
     if target.is_embedding or target.stacked or (in_blocks and ladder[0] == Rounding.TOKEN and not target.window):
         ladder = [Rounding.ONCE, None]
     if target.window:
@@ -51,8 +51,8 @@ def make_group(target: Target, settings: LayerSettings, recipe: Int8Recipe, stat
     group = InputGroup(
         target, settings, ladder, torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
     )
-    if recipe.alphas or (recipe.alphas is None and (static or target.window)):
-        group.alphas = recipe.alphas or (None, *DEFAULT_ALPHAS)
+    if spec.alphas or (spec.alphas is None and (static or target.window)):
+        group.alphas = spec.alphas or (None, *DEFAULT_ALPHAS)
     return group
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ...checkpoint.report import LayerRecord, Report
 from ...configuration.criteria import AccuracyCriterion, TuningCriterion
-from ...configuration.int8_recipe import Int8Recipe
+from ...configuration.int8_spec import Int8Spec
 from ...nn.layers import run_experts_one_by_one
 from ...weight import Rounding
 from ..checks import check_float_weights
@@ -31,7 +31,7 @@ ModelFunction = Callable[[Any], Any]
 @torch.no_grad()
 def quantize_int8(
     module: nn.Module,
-    recipe: Int8Recipe,
+    spec: Int8Spec,
     calibrate: ModelFunction | None = None,
     evaluate: ModelFunction | None = None,
     dtype: torch.dtype | None = None,
@@ -40,14 +40,14 @@ def quantize_int8(
 
     What stays float ends as `dtype`, if given. After an error or Ctrl-C the module is as it was.
     """
-    check_request(recipe, calibrate is not None, evaluate is not None)
+    check_request(spec, calibrate is not None, evaluate is not None)
     check_float_weights(module)
     causal = is_causal(module)
     # Dynamic is the faster of the two in a causal model, since it runs natively.
-    static = (calibrate is not None and not causal) if recipe.static is None else recipe.static
-    offload = DeviceOffload.for_model(module, recipe.device)
+    static = (calibrate is not None and not causal) if spec.static is None else spec.static
+    offload = DeviceOffload.for_model(module, spec.device)
     targets = find_targets(module, not causal, offload)
-    settings = read_settings(module, targets, recipe)
+    settings = read_settings(module, targets, spec)
     report = Report(float_bytes=sum(parameter.nbytes for parameter in module.parameters()))
 
     with undone_on_error(module):
@@ -60,13 +60,13 @@ def quantize_int8(
         relocate(module, offload.device, keep=weights)
         probed = probe(module, targets)
         groups = [
-            make_group(target, settings[target], recipe, static, causal) for target in targets if not target.why_float
+            make_group(target, settings[target], spec, static, causal) for target in targets if not target.why_float
         ]
         for target in targets:
             target.release(torch.float32) if target.why_float else target.observe()
-        examples = probed if recipe.example_inputs is None else recipe.example_inputs
+        examples = probed if spec.example_inputs is None else spec.example_inputs
         runs = [calibrate] if calibrate else []
-        if examples is not None and (recipe.example_inputs is not None or not calibrate):
+        if examples is not None and (spec.example_inputs is not None or not calibrate):
             runs.insert(0, partial(_call, send_to_device(examples, offload.device)))
         groups = _usable(observe(module, groups, partial(_run_all, runs)), module, needs_data=calibrate is not None)
         groups = spare_unstable_sinks(module, groups, probed)
@@ -81,7 +81,7 @@ def quantize_int8(
             cast(module, dtype, keep=weights)
         if evaluate:
             relocate(module, offload.device, keep=weights)
-            report.trials = Tuner(module, groups, recipe, evaluate, calibrate, dtype).tune()
+            report.trials = Tuner(module, groups, spec, evaluate, calibrate, dtype).tune()
         for group in groups:
             group.install(group.level, dtype)
         relocate(module, offload.home)
@@ -91,16 +91,14 @@ def quantize_int8(
     return report
 
 
-def check_request(recipe: Int8Recipe, has_data: bool, has_score: bool) -> None:
-    if not has_data and (recipe.static or recipe.alphas or recipe.max_samples):
-        needs = (
-            "Static quantization" if recipe.static else "smooth_quant" if recipe.alphas else "calibration_sampling_size"
-        )
+def check_request(spec: Int8Spec, has_data: bool, has_score: bool) -> None:
+    if not has_data and (spec.static or spec.alphas or spec.max_samples):
+        needs = "Static quantization" if spec.static else "smooth_quant" if spec.alphas else "calibration_sampling_size"
         raise ValueError(
             f"{needs} needs data: give INCQuantizer a calibration_dataset or a calibration_fn."
-            + " approach='dynamic' needs none." * bool(recipe.static)
+            + " approach='dynamic' needs none." * bool(spec.static)
         )
-    tunes = recipe.accuracy != AccuracyCriterion() or recipe.tuning != TuningCriterion() or recipe.conservative
+    tunes = spec.accuracy != AccuracyCriterion() or spec.tuning != TuningCriterion() or spec.conservative
     if tunes and not has_score:
         raise ValueError(
             "accuracy_criterion, tuning_criterion and quant_level would have no effect: give INCQuantizer an eval_fn."

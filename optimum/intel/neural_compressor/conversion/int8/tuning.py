@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...configuration.int8_recipe import Int8Recipe
+from ...configuration.int8_spec import Int8Spec
 from ...runtime.attach import attached
 from ...weight import Rounding
 from .input_group import InputGroup, Level
@@ -29,12 +29,12 @@ class Tuner:
         self,
         model: nn.Module,
         groups: list[InputGroup],
-        recipe: Int8Recipe,
+        spec: Int8Spec,
         evaluate: Callable[[Any], Any],
         calibrate: Callable[[Any], Any] | None,
         dtype: torch.dtype | None,
     ) -> None:
-        self.model, self.groups, self.recipe, self.dtype = model, groups, recipe, dtype
+        self.model, self.groups, self.spec, self.dtype = model, groups, spec, dtype
         self.evaluate, self.calibrate = evaluate, calibrate
         self.lines: list[str] = []
         self.scores: list[float] = []
@@ -48,12 +48,12 @@ class Tuner:
             self.baseline, seconds = self._score(dict.fromkeys(self.groups))
         if not math.isfinite(self.baseline):
             raise ValueError(f"eval_fn gave {self.baseline} for the float model, so nothing can be held against it.")
-        bound = self.recipe.accuracy.bound(self.baseline)
-        goal = f"{'at least' if self.recipe.accuracy.higher_is_better else 'at most'} {bound:.6g} passes"
+        bound = self.spec.accuracy.bound(self.baseline)
+        goal = f"{'at least' if self.spec.accuracy.higher_is_better else 'at most'} {bound:.6g} passes"
         self._row("float", dict.fromkeys(self.groups), self.baseline, seconds, goal)
 
         if (steps := self._search()) is None:
-            best = (max if self.recipe.accuracy.higher_is_better else min)(self.scores)
+            best = (max if self.spec.accuracy.higher_is_better else min)(self.scores)
             raise ValueError(
                 f"None of {len(self.scores)} trials is accurate enough, so nothing is saved: the best scored "
                 f"{best:.6g}, and {goal}. Raise tolerable_loss"
@@ -66,12 +66,12 @@ class Tuner:
 
     def _search(self) -> list[InputGroup] | None:
         failed = -1  # The most steps that are known to fall short.
-        if not self.recipe.conservative:
+        if not self.spec.conservative:
             if self._passes([]):
                 return []
             failed = 0
             dynamic = [group for group in self.groups if group.level == Rounding.STATIC]
-            if self.recipe.static is None and dynamic and not self._is_spent() and self._passes(dynamic):
+            if self.spec.static is None and dynamic and not self._is_spent() and self._passes(dynamic):
                 return dynamic
         if self._is_spent():
             return None
@@ -82,9 +82,9 @@ class Tuner:
         while passed is None:
             if failed == len(order) or (self._is_spent() and len(self.scores) > 0):
                 return None
-            left = self.recipe.tuning.max_trials - len(self.scores)
+            left = self.spec.tuning.max_trials - len(self.scores)
             count = in_int8 + 2 * (failed - in_int8) + 1 if failed >= in_int8 else min(2 * failed + 1, in_int8)
-            if failed < in_int8 and (self.recipe.conservative or left <= 2):
+            if failed < in_int8 and (self.spec.conservative or left <= 2):
                 count = in_int8
             count = min(count, len(order))
             passed, failed = (count, failed) if self._passes(order[:count]) else (None, count)
@@ -95,7 +95,7 @@ class Tuner:
 
     def _sensitivities(self) -> dict[InputGroup, float]:
         """Empty where each group's own error has to do: the model was only ever called in parts, or with a cache."""
-        if self.recipe.tuning.strategy == "mse":
+        if self.spec.tuning.strategy == "mse":
             return {}
         calls: list[ModelCall] = []
         if self.calibrate:
@@ -105,7 +105,7 @@ class Tuner:
         return sensitivities(self.model, self.groups, calls, self.dtype) if calls else {}
 
     def _is_spent(self) -> bool:
-        tuning = self.recipe.tuning
+        tuning = self.spec.tuning
         is_late = 0 < tuning.timeout < time.monotonic() - self.start
         return len(self.scores) >= tuning.max_trials or (is_late and len(self.scores) > 0)
 
@@ -114,7 +114,7 @@ class Tuner:
         levels = {group: group.ladder[taken[group]] for group in self.groups}
         score, seconds = self._score(levels)
         self.scores.append(score)
-        if passes := self.recipe.accuracy.passes(score, self.baseline):
+        if passes := self.spec.accuracy.passes(score, self.baseline):
             self.kept = len(self.scores)
         self._row(str(len(self.scores)), levels, score, seconds, "passes" if passes else "fails")
         return passes

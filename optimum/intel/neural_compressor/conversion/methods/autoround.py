@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...algorithms.autoround import AutoRoundOptions, Descent, TunableRounding
 from ...algorithms.rtn import round_to_nearest
-from ...configuration.recipe import Recipe
+from ...configuration.weight_spec import WeightSpec
 from ...kernels.matrix import Matrix
 from ...weight import QuantizedWeight
 from ..calibration.block import Block, Solutions
@@ -20,20 +20,18 @@ from ..model.targets import Target
 Values = Callable[[], torch.Tensor]
 
 
-def autoround(block: Block, recipe: Recipe) -> Solutions:
+def autoround(block: Block, spec: WeightSpec) -> Solutions:
     expected = _FloatOutputs(block)
     nearest: dict[Target, list[QuantizedWeight]] = {}
     roundings: dict[Target, list[TunableRounding]] = {}
     for target, scheme in block.schemes.items():
         with naming(target):
-            nearest[target] = [
-                round_to_nearest(one, scheme, recipe.scale_dtype, recipe.search) for one in target.floats()
-            ]
-        roundings[target] = [TunableRounding(one, scheme, recipe.scale_dtype) for one in target.floats()]
+            nearest[target] = [round_to_nearest(one, scheme, spec.scale_dtype, spec.search) for one in target.floats()]
+        roundings[target] = [TunableRounding(one, scheme, spec.scale_dtype) for one in target.floats()]
     solved: dict[Target, list[QuantizedWeight | None]] = {target: [None] * len(nearest[target]) for target in nearest}
 
     untuned_error = _error(block, expected, nearest)
-    reached = _tune(block, recipe, expected, roundings, untuned_error) if untuned_error > 0 else set()
+    reached = _tune(block, spec, expected, roundings, untuned_error) if untuned_error > 0 else set()
     tuned = {target: [one.result() if one in reached else None for one in roundings[target]] for target in roundings}
     whole = {
         target: [one or plain for one, plain in zip(tuned[target], nearest[target], strict=True)] for target in tuned
@@ -66,19 +64,19 @@ def _error(block: Block, expected: _FloatOutputs, weights: dict[Target, list[Qua
 
 def _tune(
     block: Block,
-    recipe: Recipe,
+    spec: WeightSpec,
     expected: _FloatOutputs,
     roundings: dict[Target, list[TunableRounding]],
     usual_error: float,
 ) -> set[TunableRounding]:
     """Returns those that some token reached. Each rank adds the gradients of its own batches to every step."""
-    options = recipe.options
-    assert recipe.calibration and isinstance(options, AutoRoundOptions)
+    options = spec.options
+    assert spec.calibration and isinstance(options, AutoRoundOptions)
     flat = [rounding for target in roundings for rounding in roundings[target]]
     values = {target: [rounding.values for rounding in roundings[target]] for target in roundings}
     descent = Descent(flat, options)
     reached: set[TunableRounding] = set()
-    order = _shuffled_for_ever(len(block.calls), recipe.calibration.seed)
+    order = _shuffled_for_ever(len(block.calls), spec.calibration.seed)
     for _ in range(options.steps):
         for _, index in zip(range(options.batches_a_step), order, strict=False):
             output = expected[index]

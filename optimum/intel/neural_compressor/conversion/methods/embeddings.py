@@ -8,7 +8,7 @@ from ...algorithms.gptq import GptqOptions, gptq
 from ...algorithms.hessian import Hessian
 from ...algorithms.rtn import round_to_nearest
 from ...checkpoint.report import LayerRecord
-from ...configuration.recipe import Method
+from ...configuration.weight_spec import Method
 from ...weight import QuantizedWeight, Rounding, Scheme
 from ..checks import naming
 from ..model.probe import probe

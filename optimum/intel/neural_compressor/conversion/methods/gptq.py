@@ -7,15 +7,15 @@ import torch
 
 from ...algorithms.equalize import balance_scales
 from ...algorithms.gptq import GptqOptions, Solver
-from ...configuration.recipe import Recipe
+from ...configuration.weight_spec import WeightSpec
 from ...weight import QuantizedWeight
 from ..calibration.block import Block, Inputs, Solutions
 from ..checks import naming
 from .scaling import fold_scales
 
 
-def gptq_block(block: Block, recipe: Recipe) -> Solutions:
-    options = recipe.options if isinstance(recipe.options, GptqOptions) else GptqOptions()
+def gptq_block(block: Block, spec: WeightSpec) -> Solutions:
+    options = spec.options if isinstance(spec.options, GptqOptions) else GptqOptions()
     left = list(block.schemes)
     while left:
         gathered, ready = block.gather(left), left
@@ -24,7 +24,7 @@ def gptq_block(block: Block, recipe: Recipe) -> Solutions:
         if options.sequential and gathered:
             ready = list(dict.fromkeys(target for target, _ in gathered[0].users))
             gathered = [inputs for inputs in gathered if inputs.users[0][0] in ready]
-        yield from block.solve(ready, gathered, partial(_quantize, block, options, recipe.scale_dtype))
+        yield from block.solve(ready, gathered, partial(_quantize, block, options, spec.scale_dtype))
         left = [target for target in left if target not in ready]
 
 

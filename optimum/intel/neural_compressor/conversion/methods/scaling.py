@@ -7,29 +7,29 @@ import torch
 
 from ...algorithms.equalize import Problem, search_scales, train_scales
 from ...algorithms.rtn import round_to_nearest
-from ...configuration.recipe import AwqOptions, Recipe, TeqOptions
+from ...configuration.weight_spec import AwqOptions, TeqOptions, WeightSpec
 from ...weight import QuantizedWeight, is_finite
 from ..calibration.block import Block, Inputs, Solutions
 from ..checks import naming
 from .folds import Fold
 
 
-def awq(block: Block, recipe: Recipe) -> Solutions:
-    assert isinstance(recipe.options, AwqOptions)
+def awq(block: Block, spec: WeightSpec) -> Solutions:
+    assert isinstance(spec.options, AwqOptions)
     gathered = block.gather(list(block.schemes))
-    if recipe.options.scale:
+    if spec.options.scale:
         fold_scales(block, gathered, lambda _, problem: search_scales(problem))
         _report_unscaled(block, gathered)
-    return _round(block, gathered, recipe.scale_dtype, recipe.options.clip)
+    return _round(block, gathered, spec.scale_dtype, spec.options.clip)
 
 
-def teq(block: Block, recipe: Recipe) -> Solutions:
-    options = recipe.options
+def teq(block: Block, spec: WeightSpec) -> Solutions:
+    options = spec.options
     assert isinstance(options, TeqOptions)
     train = partial(train_scales, steps=options.steps, learning_rate=options.learning_rate)
     fold_scales(block, gathered := block.gather(list(block.schemes)), lambda _, problem: train(problem))
     _report_unscaled(block, gathered)
-    return _round(block, gathered, recipe.scale_dtype, recipe.search)
+    return _round(block, gathered, spec.scale_dtype, spec.search)
 
 
 def fold_scales(block: Block, gathered: list[Inputs], choose: Callable[[Fold, Problem], torch.Tensor]) -> None:

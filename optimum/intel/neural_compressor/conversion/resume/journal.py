@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from xxhash import xxh3_64_hexdigest
 
 from ...atomic import PREFIX, check_room, replacing_file, scratch_in
-from ...configuration.recipe import Method
+from ...configuration.weight_spec import Method
 from ...notices import logger
 from ..ranks import Ranks
 
@@ -108,13 +108,13 @@ def _checksum(tensors: Tensors) -> dict[str, str]:
 @contextlib.contextmanager
 def resumable(config: Any, output: str | os.PathLike[str], ranks: Ranks) -> Iterator[None]:
     """Gives a long run that ends in `output` a work folder beside that, and removes it once the run has succeeded."""
-    recipe, final = config.recipe(), Path(output).expanduser().resolve()
-    if recipe.work_dir and recipe.work_dir.resolve().is_relative_to(final):
+    spec, final = config.resolve(), Path(output).expanduser().resolve()
+    if spec.work_dir and spec.work_dir.resolve().is_relative_to(final):
         raise ValueError(f"work_dir must be outside {output}, which is to hold the model.")
-    if not (recipe.work_dir or recipe.calibration or recipe.layer_wise or recipe.method != Method.RTN):
+    if not (spec.work_dir or spec.calibration or spec.layer_wise or spec.method != Method.RTN):
         yield
         return
-    folder = config.work_dir = recipe.work_dir or final.with_name(f"{final.name}.unfinished")
+    folder = config.work_dir = spec.work_dir or final.with_name(f"{final.name}.unfinished")
     with ranks.locking(folder):
         is_new = not folder.exists()
         try:

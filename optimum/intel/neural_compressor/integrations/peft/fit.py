@@ -36,6 +36,6 @@ def warn_of_other_base(model: Any, base: str | None) -> None:
 
 
 def _rescaling_method(config: Any) -> str | None:
-    if isinstance(config, INCWeightQuantizationConfig) and folds_scales(recipe := config.recipe()):
-        return f"{recipe.method}"
+    if isinstance(config, INCWeightQuantizationConfig) and folds_scales(spec := config.resolve()):
+        return f"{spec.method}"
     return None

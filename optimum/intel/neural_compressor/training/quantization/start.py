@@ -9,9 +9,9 @@ import torch
 from accelerate.utils import send_to_device
 
 from ...checkpoint.report import Report
-from ...configuration.int8_recipe import Int8Recipe
+from ...configuration.int8_spec import Int8Spec
 from ...configuration.op_rules import resolve
-from ...configuration.recipe import Method, Recipe
+from ...configuration.weight_spec import Method, WeightSpec
 from ...conversion.int8.batches import USUAL_SAMPLES
 from ...conversion.int8.convert import quantize_int8
 from ...conversion.model.state import Snapshot, float_parameters
@@ -28,14 +28,14 @@ from .spanning import SpanningRounder
 Layers = dict[Target, TrainedLayer]
 
 
-def start_int8(model: Any, recipe: Int8Recipe, run: TrainingRun, observation: Observation) -> tuple[Layers, Report]:
+def start_int8(model: Any, spec: Int8Spec, run: TrainingRun, observation: Observation) -> tuple[Layers, Report]:
     def calibrate(module: Any) -> None:
         for batch in islice(run.batches(), -(-USUAL_SAMPLES // run.args.per_device_train_batch_size)):
             module(**send_to_device(batch, next(module.parameters()).device))
 
-    packed, report = _try(model, lambda: quantize_int8(model, recipe, calibrate if recipe.static else None))
+    packed, report = _try(model, lambda: quantize_int8(model, spec, calibrate if spec.static else None))
     settings = resolve(
-        recipe.rules, model, {target: [name.rpartition(".")[0] for name in target.names] for target in packed}
+        spec.rules, model, {target: [name.rpartition(".")[0] for name in target.names] for target in packed}
     )
     layers, records = {}, {record.name: record for record in report.layers}
     for target, (matrix, *_) in packed.items():
@@ -54,9 +54,9 @@ def start_int8(model: Any, recipe: Int8Recipe, run: TrainingRun, observation: Ob
     return layers, report
 
 
-def start_learned(model: Any, recipe: Recipe, tokenizer: Any, run: TrainingRun) -> tuple[Layers, Report]:
+def start_learned(model: Any, spec: WeightSpec, tokenizer: Any, run: TrainingRun) -> tuple[Layers, Report]:
     """The float weights move to the codes that the method chose."""
-    packed, report = _try(model, lambda: quantize_model(model, _starting_recipe(recipe, run), tokenizer))
+    packed, report = _try(model, lambda: quantize_model(model, _starting_spec(spec, run), tokenizer))
     layers, records = {}, {record.name: record for record in report.layers}
     for target, matrices in packed.items():
         rounder = LearnedRounder([matrix.unpack() for matrix in matrices], target.stacked)
@@ -84,11 +84,11 @@ def _try(model: Any, quantize: Callable[[], Report]) -> tuple[dict[Target, Any],
     return {target: weight.matrices for target, weight in weights.items()}, report
 
 
-def _starting_recipe(recipe: Recipe, run: TrainingRun) -> Recipe:
-    recipe = replace(recipe, model_dtype=None)
-    if run.is_resumed and not recipe.max_bytes:  # Only the schemes count. A budget's are not known without its text.
-        return replace(recipe, method=Method.RTN, options=None, search=False, calibration=None, work_dir=None)
-    if recipe.calibration and recipe.calibration.dataset is None:
+def _starting_spec(spec: WeightSpec, run: TrainingRun) -> WeightSpec:
+    spec = replace(spec, model_dtype=None)
+    if run.is_resumed and not spec.max_bytes:  # Only the schemes count. A budget's are not known without its text.
+        return replace(spec, method=Method.RTN, options=None, search=False, calibration=None, work_dir=None)
+    if spec.calibration and spec.calibration.dataset is None:
         rows = ({name: batch.get(name) for name in ("input_ids", "attention_mask")} for batch in run.batches())
-        return replace(recipe, calibration=replace(recipe.calibration, dataset=rows))
-    return recipe
+        return replace(spec, calibration=replace(spec.calibration, dataset=rows))
+    return spec

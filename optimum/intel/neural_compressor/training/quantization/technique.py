@@ -32,7 +32,7 @@ class AwareTraining(Technique):
 
     def __init__(self, config: Any) -> None:
         if isinstance(config, QuantizationAwareTrainingConfig):
-            config.recipe()
+            config.resolve()
         elif isinstance(config := check_config(config), PostTrainingQuantConfig):
             raise TypeError(
                 "PostTrainingQuantConfig is for INCQuantizer. To train for int8, use QuantizationAwareTrainingConfig."
@@ -58,15 +58,15 @@ class AwareTraining(Technique):
         """`device` computes, unless the config names another."""
         check_float_model(model)
         if isinstance(self.config, QuantizationAwareTrainingConfig):
-            recipe, observation = self.config.recipe(is_causal(model)), Observation()
-            layers, self.report = start_int8(model, _on(recipe, device), run, observation)
-            self.final_config, self.dtype = self.config.post_training(bool(recipe.static)), torch.float32
-            if recipe.static:
+            spec, observation = self.config.resolve(is_causal(model)), Observation()
+            layers, self.report = start_int8(model, _on(spec, device), run, observation)
+            self.final_config, self.dtype = self.config.post_training(bool(spec.static)), torch.float32
+            if spec.static:
                 self._padding_hooks = observation.follow(model)
         else:
-            weight_recipe = _on(self.config.recipe(), device)
-            layers, self.report = start_learned(model, weight_recipe, self._tokenizer(model, run.tokenizer), run)
-            self.final_config, self.dtype = self.config, weight_recipe.model_dtype or torch.float32
+            weight_spec = _on(self.config.resolve(), device)
+            layers, self.report = start_learned(model, weight_spec, self._tokenizer(model, run.tokenizer), run)
+            self.final_config, self.dtype = self.config, weight_spec.model_dtype or torch.float32
         for target, layer in layers.items():
             layer.attach(target)
             self.layers[target.name] = layer
@@ -136,5 +136,5 @@ def _kind(state: dict[str, torch.Tensor] | None) -> tuple[list[int], bool] | Non
     return (state["scheme"].tolist(), "range" in state) if state else None
 
 
-def _on(recipe: Any, device: torch.device) -> Any:
-    return replace(recipe, device=device) if recipe.device.type == "cpu" else recipe
+def _on(spec: Any, device: torch.device) -> Any:
+    return replace(spec, device=device) if spec.device.type == "cpu" else spec

@@ -7,7 +7,7 @@ import torch
 from ....algorithms.equalize import Problem, balance_scales
 from ....algorithms.gptq import GptqOptions, Solver
 from ....algorithms.outputs import quantize_in_turns
-from ....configuration.recipe import Recipe
+from ....configuration.weight_spec import WeightSpec
 from ....weight import QuantizedWeight
 from ...calibration.block import Block, Inputs, Solutions
 from ...checks import naming
@@ -21,7 +21,7 @@ SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
 EVEN_SHARE, LARGEST_USUAL = 0.4, 16
 
 
-def best(block: Block, recipe: Recipe) -> Solutions:
+def best(block: Block, spec: WeightSpec) -> Solutions:
     targets = list(block.schemes)
     token_weights: dict[Target, torch.Tensor] = {}
     for target, influence in block.influences.items():
@@ -50,11 +50,11 @@ def best(block: Block, recipe: Recipe) -> Solutions:
             for (scheme, is_measured), group in alike:
                 users = list(group)
                 if not is_measured:
-                    weights += [solver.quantize(matrix.floats(), scheme, recipe.scale_dtype) for _, matrix in users]
+                    weights += [solver.quantize(matrix.floats(), scheme, spec.scale_dtype) for _, matrix in users]
                     continue
                 curvatures = [_curvature(block, target, matrix.row_scales) for target, matrix in users]
                 values = [matrix.floats() for _, matrix in users]
-                weights += quantize_in_turns(solver, values, curvatures, scheme, recipe.scale_dtype)
+                weights += quantize_in_turns(solver, values, curvatures, scheme, spec.scale_dtype)
         return weights
 
     return block.solve(targets, gathered, quantize)

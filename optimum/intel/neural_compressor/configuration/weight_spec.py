@@ -87,7 +87,7 @@ class Override:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WeightSpec:
     scheme: Scheme  # With `max_bytes`, its bits and group size are only a starting point.
     embedding_scheme: Scheme | None  # Also the head's. None leaves both float.
     scale_dtype: torch.dtype

@@ -13,7 +13,7 @@ DEFAULT_ALPHAS = (0.5, 0.65, 0.8, 0.9)
 
 
 @dataclass(frozen=True)
-class Int8Recipe:
+class Int8Spec:
     static: bool | None  # None: where there is data.
     rules: tuple[OpRule, ...] = ()
     # SmoothQuant's candidates, of which each layer takes the best. Empty: no smoothing. None: ours to decide.
