@@ -17,7 +17,7 @@ from benchmarks.options import at_least
 from benchmarks.report import table
 from benchmarks.rounds import best_seconds, seconds_of
 from optimum.intel import neural_compressor as inc
-from optimum.intel.neural_compressor.conversion.int8.convert import quantize_int8
+from optimum.intel.neural_compressor.conversion.pipeline import convert
 from optimum.intel.neural_compressor.nn.layers import memory_footprint
 
 diffusers: Any = importlib.import_module("diffusers")  # Its annotations are those of its placeholder classes.
@@ -51,7 +51,7 @@ def measure(title: str, module: torch.nn.Module, run: Run, rounds: int) -> list[
         models[approach] = copy.deepcopy(module)
         # Only speed is measured, so any scales will do, and smoothing is off.
         config = inc.PostTrainingQuantConfig(approach=approach, domain="cv")
-        quantize_int8(models[approach], config.resolve(), run if approach == "static" else None)
+        convert(models[approach], config.resolve(), run if approach == "static" else None)
     models["float32, channels last"] = copy.deepcopy(module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     seconds = best_seconds({name: partial(seconds_of, run, model) for name, model in models.items()}, rounds)
     fastest_float = min(value for name, value in seconds.items() if name.startswith("float32"))

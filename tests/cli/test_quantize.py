@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCModelForCausalLM
-from optimum.intel.neural_compressor.conversion import weight_only
+from optimum.intel.neural_compressor.conversion import pipeline
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 from optimum.intel.neural_compressor.weight import Rounding, Scheme
 from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer
@@ -22,7 +22,7 @@ def refused(inc, float_folder, monkeypatch):
     """Gives the error of a run that must stop before any layer is worked on, and write nothing."""
 
     def run(*flags, model=float_folder, output="out"):
-        monkeypatch.setattr(weight_only, "probe", lambda *_: pytest.fail("The work began."))
+        monkeypatch.setattr(pipeline, "probe", lambda *_: pytest.fail("The work began."))
         before = sorted(Path().rglob("*"))
         result = inc("quantize", "-m", model, "-o", output, *flags)
         assert sorted(Path().rglob("*")) == before and not result.out

@@ -23,8 +23,8 @@ from .checkpoint.report import Report
 from .configuration.int8_spec import Int8Spec
 from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
-from .conversion.int8.convert import quantize_int8
 from .conversion.model.state import give_own_config
+from .conversion.pipeline import convert
 from .integrations.hf_quantizer import finish_quantized
 from .loading.diffusers import COMPONENTS, diffusers, load_pipeline
 from .model_files import Source
@@ -114,7 +114,7 @@ class INCStableDiffusionPipeline(diffusers.StableDiffusionPipeline):
                     self.vae.encode(image.clamp(-1, 1))  # Image-to-image pipelines share the VAE.
 
         # As one module, all are calibrated in one run. `op_name_dict` sees names such as "unet.conv_in".
-        report = quantize_int8(parts, spec, calibrate, eval_fn and (lambda _: eval_fn(self)))
+        report = convert(parts, spec, calibrate, eval_fn and (lambda _: eval_fn(self)))
         report.calibration_samples = 0 if prompts is None else len(texts)
         for name, module in parts.items():
             _finish(module, quantization_config, _report_of(name, module, report))

@@ -21,8 +21,7 @@ from .configuration.values import read_count
 from .conversion.checks import check_float_model, check_float_weights
 from .conversion.configs import check_config, on_device
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
-from .conversion.int8.convert import quantize_int8
-from .conversion.offload.disk import compute_in_float32
+from .conversion.pipeline import as_reference, convert
 from .conversion.ranks import current_ranks
 from .conversion.resume.journal import resumable
 from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
@@ -62,10 +61,9 @@ class INCQuantizer(OptimumQuantizer):
         task: str | None = None,
         seed: int = DEFAULT_SEED,
     ) -> None:
-        if isinstance(model, nn.Module) and not isinstance(model, PreTrainedModel):
-            check_float_weights(model)
-        else:
+        if isinstance(model, PreTrainedModel) or not isinstance(model, nn.Module):
             check_float_model(model)
+        check_float_weights(model)
         for name, function in {"eval_fn": eval_fn, "calibration_fn": calibration_fn}.items():
             if not (function is None or callable(function)):
                 raise TypeError(f"{name} must be a function of the model, not {type(function).__name__}.")
@@ -161,7 +159,7 @@ class INCQuantizer(OptimumQuantizer):
             quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)
             save_low_bit(model, folder, is_main_process=ranks.rank == 0)
         else:
-            report = quantize_int8(model, config.resolve(), calibrate, self.eval_fn, torch.float32)
+            report = convert(model, config.resolve(), calibrate, self.eval_fn, torch.float32)
             if ranks.rank == 0:
                 write_component(model, folder, config.to_dict(), report)
         self._quantized_model = model
@@ -189,10 +187,8 @@ class INCQuantizer(OptimumQuantizer):
         model = self._quantized_model
         if not (isinstance(model, PreTrainedModel) and is_language_model(type(model), model.config)):
             return
-        reference: Any = _copy_sharing_matrices(self._original_model).eval()
         try:
-            if reference.device == CPU and reference.dtype != torch.float32:  # Most CPUs are slow in 16 bits.
-                compute_in_float32(reference)
+            reference = as_reference(_copy_sharing_matrices(self._original_model))
             note_error(model, reference, model.hf_quantizer.tokenizer, folder)
         except Exception as error:  # The model is saved, and need not be one that can write from ids alone.
             say_once(f"the model card gives no error against float, because measuring it failed: {error!r}.")

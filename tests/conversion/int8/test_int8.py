@@ -12,7 +12,7 @@ from optimum.intel.neural_compressor import (
     PostTrainingQuantConfig,
     convert_to_quantized_model,
 )
-from optimum.intel.neural_compressor.conversion.int8.convert import quantize_int8
+from optimum.intel.neural_compressor.conversion.pipeline import convert
 from optimum.intel.neural_compressor.weight import Rounding
 from tests.conversion.int8.kinds import matrix, noise
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
@@ -89,7 +89,7 @@ def test_an_observer_narrows_the_range(smooth, all_static):
         rule = {"Linear": {"activation": {"algorithm": [observer]}}}
         recipes = {"smooth_quant": True, "smooth_quant_args": {"alpha": 0.0}} if smooth else PLAIN
         nn.init.constant_(model[0].weight, 0.1)
-        quantize_int8(model, PostTrainingQuantConfig(op_type_dict=rule, recipes=recipes).resolve(), lambda m: m(data))
+        convert(model, PostTrainingQuantConfig(op_type_dict=rule, recipes=recipes).resolve(), lambda m: m(data))
         return matrix(model, "0").input_scales.scale
 
     assert max(scale("percentile"), scale("kl")) < 0.8 * scale("minmax")
@@ -129,7 +129,7 @@ class Branching(nn.Module):
 def test_any_module_is_quantized_and_what_calibration_misses_is_dynamic():
     module, x = Branching().eval(), noise(2, 32, 6, 6)
     exact = module(x)
-    report = quantize_int8(module, PostTrainingQuantConfig().resolve(), lambda module: module(x))
+    report = convert(module, PostTrainingQuantConfig().resolve(), lambda module: module(x))
     assert [matrix(module, name).rounding for name in ("convolution", "unused")] == [Rounding.STATIC, Rounding.TOKEN]
     assert "unused: 8 bits, one group a row, symmetric, dynamic inputs, by rtn (calibration never" in str(report)
     assert 0 < relative_error(module(x), exact) < 0.05
@@ -146,14 +146,14 @@ class Accumulating(nn.Module):
 
 
 def test_a_tensor_that_is_changed_in_place_is_observed_anew(all_static):
-    quantize_int8(module := Accumulating(), PostTrainingQuantConfig(recipes=PLAIN).resolve(), lambda m: m(noise(9, 32)))
+    convert(module := Accumulating(), PostTrainingQuantConfig(recipes=PLAIN).resolve(), lambda m: m(noise(9, 32)))
     assert matrix(module, "second").input_scales.scale > 1.5 * matrix(module, "first").input_scales.scale
 
 
 def test_a_layer_whose_range_calibration_cannot_pin_down_is_dynamic():
     def rounding(*spreads):
         module, spec = nn.Sequential(nn.Linear(64, 32)), PostTrainingQuantConfig().resolve()
-        quantize_int8(module, spec, lambda module: [module(noise(85, 64, seed=i) * x) for i, x in enumerate(spreads)])
+        convert(module, spec, lambda module: [module(noise(85, 64, seed=i) * x) for i, x in enumerate(spreads)])
         return matrix(module, "0").rounding
 
     assert (rounding(1, 1, 1, 1), rounding(1, 1, 1, 3)) == (Rounding.STATIC, Rounding.TOKEN)
@@ -168,7 +168,7 @@ def test_an_error_in_calibration_leaves_the_module_as_it_was():
     module = Branching()
     before = dict(module.named_parameters())
     with pytest.raises(ValueError, match="convolution was given NaN"):
-        quantize_int8(module, PostTrainingQuantConfig().resolve(), lambda module: module(noise(1, 32, 4, 4) / 0))
+        convert(module, PostTrainingQuantConfig().resolve(), lambda module: module(noise(1, 32, 4, 4) / 0))
     assert all(before[name] is parameter for name, parameter in module.named_parameters()) and module.training
 
 

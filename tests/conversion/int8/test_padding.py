@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from optimum.intel.neural_compressor import PostTrainingQuantConfig
-from optimum.intel.neural_compressor.conversion.int8.convert import quantize_int8
 from optimum.intel.neural_compressor.conversion.int8.padding import Padding
+from optimum.intel.neural_compressor.conversion.pipeline import convert
 from tests.conversion.int8.kinds import input_scales, noise, wav2vec2
 from tests.tiny import tiny_model, token_ids
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("all_static")
 def scales(model, **inputs):
     model.get_input_embeddings().weight.data[SPIKE, 0] = 1000
     spec = PostTrainingQuantConfig(recipes={"smooth_quant": False}).resolve()
-    quantize_int8(model, spec, lambda model: model(**inputs))
+    convert(model, spec, lambda model: model(**inputs))
     return torch.tensor([found.scale or 0 for found in input_scales(model).values()])
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
-from optimum.intel.neural_compressor.conversion import methods
+from optimum.intel.neural_compressor.conversion.methods.table import METHODS
 from optimum.intel.neural_compressor.conversion.offload import disk, hidden_states
 from optimum.intel.neural_compressor.conversion.resume.results import DiskOffloadedMatrix
 from tests.tiny import logits_of, tiny_model, token_ids
@@ -44,7 +44,7 @@ def test_layer_wise_gives_the_same_bytes(model_type, options, tmp_path):
 
 
 def test_only_the_block_at_hand_is_in_memory(tmp_path, monkeypatch):
-    def look(block, recipe):
+    def look(block, spec):
         assert all(target.weight.is_meta for target in block.schemes)
         maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if "states-" in line]
         spans = [[int(end, 16) for end in fields[0].split("-")] for fields in maps]
@@ -53,10 +53,10 @@ def test_only_the_block_at_hand_is_in_memory(tmp_path, monkeypatch):
             seen
         )
         seen.append(block.module)
-        return gptq(block, recipe)
+        return gptq(block, spec)
 
-    seen, gptq = [], methods.BLOCK_METHODS["gptq"]
-    monkeypatch.setitem(methods.BLOCK_METHODS, "gptq", look)
+    seen, gptq = [], METHODS["gptq"].on_block
+    monkeypatch.setitem(METHODS, "gptq", METHODS["gptq"]._replace(on_block=look))
     tiny_model("llama", num_hidden_layers=3).save_pretrained(tmp_path)
     model = load(tmp_path, quant_method="gptq", use_layer_wise=True, **TEXT)
     assert len(seen) == 3 and not any(parameter.is_meta for parameter in model.parameters())

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from optimum.intel.neural_compressor import INCQuantizer, INCWeightQuantizationConfig
-from optimum.intel.neural_compressor.conversion import methods
+from optimum.intel.neural_compressor.conversion.methods.table import METHODS
 from optimum.intel.neural_compressor.conversion.ranks import current_ranks
 from optimum.intel.neural_compressor.conversion.resume import journal
 from tests.damage import change_a_tensor, cut_short, flip_a_bit
@@ -31,16 +31,16 @@ def blocks(monkeypatch):
     seen = []
 
     def counted(method):
-        def run(block, recipe):
+        def run(block, spec, **given):
             seen.append(block.module.self_attn.layer_idx)
             if len(seen) == 2:
                 raise KeyboardInterrupt
-            return method(block, recipe)
+            return method(block, spec, **given)
 
         return run
 
-    for name, method in list(methods.BLOCK_METHODS.items()):
-        monkeypatch.setitem(methods.BLOCK_METHODS, name, counted(method))
+    for name, row in list(METHODS.items()):
+        monkeypatch.setitem(METHODS, name, row._replace(on_block=counted(row.on_block)))
     return seen
 
 
@@ -125,17 +125,18 @@ def test_either_of_two_stopped_runs_goes_on_from_its_own_blocks(bits, blocks, tm
 
 @pytest.mark.parametrize("shared", ["output", "work_dir"])
 def test_a_second_run_is_refused_while_the_first_is_at_work(shared, tmp_path, monkeypatch):
-    def run_another(block, recipe):
+    def run_another(block, spec):
+        if refused:
+            return gptq.on_block(block, spec)
         monkeypatch.undo()
         output = tmp_path / ("out" if shared == "output" else "other")
         with ThreadPoolExecutor() as pool, pytest.raises(BlockingIOError, match="Another run is writing"):
             pool.submit(quantize, output, other_model(), work_dir=work_dir).result()
         refused.append(output)
-        return methods.BLOCK_METHODS[recipe.method](block, recipe)
+        return gptq.on_block(block, spec)
 
     refused, work_dir = [], tmp_path / "work" if shared == "work_dir" else None
-    for name in list(methods.BLOCK_METHODS):
-        monkeypatch.setitem(methods.BLOCK_METHODS, name, run_another)
+    monkeypatch.setitem(METHODS, "gptq", (gptq := METHODS["gptq"])._replace(on_block=run_another))
     assert quantize(tmp_path / "out", work_dir=work_dir) == quantize(tmp_path / "alone") and refused
 
 

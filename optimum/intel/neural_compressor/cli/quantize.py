@@ -12,7 +12,7 @@ from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.checks import check_float_config
-from ..conversion.offload.disk import compute_in_float32
+from ..conversion.pipeline import as_reference
 from ..conversion.ranks import current_ranks
 from ..conversion.resume.journal import resumable, scratch_folder
 from ..data.tokenizer import find_tokenizer
@@ -121,6 +121,6 @@ def _error_against_float(model: Any, tokenizer: Any, output: str) -> str:
     source = Source.of(model)
     with scratch_folder(Path(output).expanduser()) as scratch:
         reference = load_on_disk(source.name, type(model), scratch, **source.options)
-        compute_in_float32(reference)
+        as_reference(reference)
         error = note_error(model, reference, tokenizer, output)
     return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

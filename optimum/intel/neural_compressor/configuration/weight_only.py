@@ -137,10 +137,10 @@ class INCWeightQuantizationConfig(QuantizationConfigMixin):
                 "To fix those of some layers, use overrides."
             )
         layer_wise = None if self.use_layer_wise is None else read_flag("use_layer_wise", self.use_layer_wise)
-        if layer_wise and method == Method.BEST:
+        if layer_wise and not method.works_layer_wise:
             raise ValueError(
-                "use_layer_wise=True is not supported with the method best, which needs gradients through the whole "
-                "model. Use the method gptq."
+                f"use_layer_wise=True is not supported with the method {method}, which needs gradients through the "
+                "whole model. Use the method gptq."
             )
         if not isinstance(self.work_dir, str | os.PathLike | None) or self.work_dir == "":
             raise ValueError(f"work_dir={self.work_dir!r} must be the path of a folder.")

@@ -38,6 +38,10 @@ class Method(str, Enum):
     def calibrates(self) -> bool:
         return self not in (Method.RTN, Method.HQQ)
 
+    @property
+    def works_layer_wise(self) -> bool:
+        return self != Method.BEST
+
 
 @dataclass(frozen=True)
 class AwqOptions:

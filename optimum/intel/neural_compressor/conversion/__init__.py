@@ -1,1 +1,1 @@
-"""Walks a model: what to quantize, calibration, and block-by-block replay."""
+"""From a float model to a quantized one. `pipeline.py` is the way in."""

@@ -10,10 +10,11 @@ import torch
 from ..algorithms.allocation import allocate
 from ..algorithms.sensitivity import Sensitivity
 from ..checkpoint.sizes import entry_bytes, weight_bytes
-from ..configuration.weight_spec import Method, WeightSpec
+from ..configuration.weight_spec import WeightSpec
 from ..weight import BITS, WHOLE_ROW, Rounding, Scheme
-from .calibration.gradients import backpropagate
+from .calibration.samples import observe_gradients
 from .checks import naming
+from .methods.table import METHODS
 from .model.selection import overridden, wanted_scheme
 from .model.targets import Target
 from .ranks import Ranks
@@ -111,15 +112,11 @@ class Budget:
         assert self.spec.calibration
         targets = [target for unit in self.units for target in unit]
         measured = {target: [self._sensitivity(target) for _ in target.observed] for target in targets}
-        pairs = [pair for target in targets for pair in zip(target.observed, measured[target], strict=True)]
-        for matrix, sensitivity in pairs:
-            matrix.on_gradient, matrix.on_lookup_gradient = sensitivity.add_product, sensitivity.add_lookup
+        observers = dict(pair for target in targets for pair in zip(target.observed, measured[target], strict=True))
         length = LAYER_WISE_WINDOW_TOKENS if self.spec.layer_wise else WINDOW_TOKENS
         windows = [sample[:length] for sample in samples[:: -(-len(samples) // WINDOWS)]]
-        for _ in backpropagate(self.model, windows, ranks, self.spec.calibration.seed, "what each layer costs"):
-            pass
-        for matrix, sensitivity in pairs:
-            matrix.on_gradient = matrix.on_lookup_gradient = None
+        list(observe_gradients(self.model, windows, observers, ranks, self.spec.calibration.seed, "layer costs"))
+        for sensitivity in observers.values():
             ranks.sum_(sensitivity.sums)
             if sensitivity.hessian:
                 ranks.sum_(sensitivity.hessian.lower)
@@ -128,5 +125,5 @@ class Budget:
     def _sensitivity(self, target: Target) -> Sensitivity:
         method = self.spec.method
         # The other methods gain about the same in each layer, but any calibrated head takes GPTQ.
-        is_calibrated = method in (Method.GPTQ, Method.BEST) or (method.calibrates and target.is_head)
+        is_calibrated = METHODS[method].uses_gptq or (method.calibrates and target.is_head)
         return Sensitivity(target.outputs, target.inputs, is_calibrated, target.stacked, target.device)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..configuration.weight_spec import Method, WeightSpec
 from ..nn.tensor import MatrixTensor
 from ..weight import is_finite
 from .model.targets import Target, values_of
@@ -22,10 +21,10 @@ def naming(target: Target) -> Iterator[None]:
 
 
 def check_float_model(model: Any) -> None:
+    """Its weights are left to `check_float_weights`, which takes longer."""
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"Expected a Transformers model, not {type(model).__name__}.")
     check_float_config(model.config)
-    check_float_weights(model)
 
 
 def check_float_weights(model: torch.nn.Module) -> None:
@@ -38,17 +37,12 @@ def check_float_weights(model: torch.nn.Module) -> None:
             raise ValueError(f"{name} holds NaN or infinity, so the model can't be quantized.")
 
 
-def check_method(model: Any, spec: WeightSpec) -> None:
-    needs_gradients = spec.max_bytes or spec.method in (Method.TEQ, Method.AUTOROUND, Method.BEST)
-    if needs_gradients and (torch.is_inference_mode_enabled() or any(p.is_inference() for p in model.parameters())):
-        needs = "max_size" if spec.max_bytes else f"The method {spec.method}"
-        raise ValueError(f"{needs} needs gradients: load and quantize the model outside torch.inference_mode().")
-    if spec.method == Method.BEST and (not model.can_generate() or model.config.is_encoder_decoder):
-        raise ValueError(f"The method best is for causal language models, not {type(model).__name__}: use gptq.")
+def check_some_left(model: torch.nn.Module, chosen: list[Any]) -> None:
+    if not chosen:
+        raise ValueError(f"{type(model).__name__} has no layer left to quantize.")
 
 
 def check_float_config(config: Any) -> None:
-    if (
-        getattr(config, "quantization_config", None) is not None or config.dtype == torch.int8
-    ):  # The mark of old folders.
+    # int8 is the mark of optimum-intel 1.x's folders.
+    if getattr(config, "quantization_config", None) is not None or config.dtype == torch.int8:
         raise ValueError(f"{config.name_or_path or 'The model'} is already quantized: start from the float model.")

@@ -14,7 +14,7 @@ from ..configuration.imported import ImportedConfig
 from ..configuration.post_training import INCQuantizationMode, PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..kernels.devices import CPU
-from .methods import CHECKS
+from .methods.table import METHODS
 
 
 def check_config(config: Any) -> Any:
@@ -29,8 +29,7 @@ def check_config(config: Any) -> Any:
     if not isinstance(config, INCWeightQuantizationConfig):
         name = f"{type(config).__module__}.{type(config).__name__}"
         raise TypeError(f"{name} is not supported: use INCWeightQuantizationConfig or another config of {PACKAGE}.")
-    if check_method := CHECKS.get(config.resolve().method):
-        check_method()
+    METHODS[config.resolve().method].requires()
     return config
 
 

@@ -25,12 +25,11 @@ from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.checks import check_float_model
 from ..conversion.configs import check_config, config_from_options, on_device
-from ..conversion.int8.convert import quantize_int8
 from ..conversion.int8.input_group import STATIC_WORDS
 from ..conversion.model.buffers import compute_buffers_anew
 from ..conversion.model.state import undone_on_error
 from ..conversion.offload.disk import ON_DISK, read_on_demand
-from ..conversion.weight_only import quantize_model
+from ..conversion.pipeline import convert
 from ..data.tokenizer import require_tokenizer, tokenizer_beside
 from ..kernels.backends import deferred_packing
 from ..kernels.devices import CPU
@@ -129,7 +128,7 @@ def quantize_in_place(
 ) -> Any:
     """The config's own tokenizer comes before `tokenizer`, and that before the one beside the model.
 
-    `calibrate` and `evaluate` are for int8: see `quantize_int8`.
+    `calibrate` and `evaluate` are for int8: see `convert`.
     """
     config = check_config(config)
     if isinstance(config.tokenizer, str | os.PathLike):
@@ -142,10 +141,7 @@ def quantize_in_place(
     with undone_on_error(model):
         # Calibration must see the model that will be loaded.
         compute_buffers_anew(model, getattr(config.resolve(), "model_dtype", None) or dtype or model.dtype)
-        if isinstance(config, PostTrainingQuantConfig):
-            report = quantize_int8(model, config.resolve(), calibrate, evaluate, dtype)
-        else:
-            report = quantize_model(model, config.resolve(), tokenizer, dtype)
+        report = convert(model, config.resolve(), calibrate, evaluate, dtype, tokenizer)
     return finish_quantized(model, config, report, tokenizer)
 
 

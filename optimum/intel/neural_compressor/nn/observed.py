@@ -1,7 +1,7 @@
 """Float weights that report how a model uses them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -9,6 +9,14 @@ from ..kernels.matrix import Matrix, Window, check_ids, convolve_floats
 
 # 16-bit values are widened to float32 only while in use, and this many at a time.
 WIDENED_VALUES = 1 << 21
+
+
+class GradientObserver(Protocol):
+    def add_product(self, x: torch.Tensor, of_outputs: torch.Tensor, of_inputs: torch.Tensor) -> None:
+        """A product's inputs, and the gradients of its outputs and inputs; each [tokens, width]."""
+
+    def add_lookup(self, ids: torch.Tensor, of_rows: torch.Tensor) -> None:
+        """A lookup's ids [tokens], and the gradients of its rows."""
 
 
 class ObservedMatrix(Matrix):
@@ -19,10 +27,7 @@ class ObservedMatrix(Matrix):
         self.row_scales: torch.Tensor | None = None
         self.column_scales: torch.Tensor | None = None
         self.on_input: Callable[[ObservedMatrix, torch.Tensor], None] | None = None
-        # Given a product's inputs, and the gradients of its outputs and inputs; each [tokens, width].
-        self.on_gradient: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
-        # Given a lookup's ids [tokens], and the gradients of its rows.
-        self.on_lookup_gradient: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        self.on_gradient: GradientObserver | None = None
         self.other_use: str | None = None
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -60,8 +65,8 @@ class ObservedMatrix(Matrix):
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         check_ids(ids.cpu(), self.outputs)
         rows = self.read()[ids].float()
-        if (report := self.on_lookup_gradient) and torch.is_grad_enabled():
-            rows.requires_grad_().register_hook(lambda gradient: report(ids.flatten(), gradient.flatten(0, -2)))
+        if (observer := self.on_gradient) and torch.is_grad_enabled():
+            rows.requires_grad_().register_hook(lambda of: observer.add_lookup(ids.flatten(), of.flatten(0, -2)))
             return rows.clone()
         return rows
 
@@ -97,5 +102,5 @@ class _Product(torch.autograd.Function):
         for span, values in matrix.slices():
             of_inputs.addmm_(of_outputs[:, span], values)
         if matrix.on_gradient:
-            matrix.on_gradient(ctx.saved_tensors[0].reshape(-1, matrix.inputs), of_outputs, of_inputs)
+            matrix.on_gradient.add_product(ctx.saved_tensors[0].reshape(-1, matrix.inputs), of_outputs, of_inputs)
         return of_inputs.view(*gradient.shape[:-1], matrix.inputs), None

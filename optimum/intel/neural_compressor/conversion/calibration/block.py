@@ -10,7 +10,6 @@ from torch import nn
 from ...algorithms.hessian import Hessian
 from ...nn.observed import ObservedMatrix
 from ...weight import QuantizedWeight, Scheme
-from ..methods.best.influence import Influence
 from ..methods.folds import Fold
 from ..model.targets import Target
 from ..offload.heap import trim_heap
@@ -43,7 +42,6 @@ class Block:
     shrinkage: float  # How far, at least, to distrust the correlations that the text shows.
     dtype: torch.dtype  # What its norms and biases will be stored as.
     folds: list[Fold] = field(default_factory=list)
-    influences: dict[Target, Influence] = field(default_factory=dict)
     # For the report: why a target got less than the method's all, if not because no token reached it.
     reasons: dict[Target, str] = field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """The text to calibrate on."""
 
+from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -10,11 +11,14 @@ from ...configuration.weight_spec import Calibration, WeightSpec
 from ...data.tokenizer import check_vocabulary, context_length
 from ...data.windows import token_windows
 from ...data.written import BATCH_TOKENS, write_windows
+from ...evaluation.fisher import backpropagate
 from ...runtime.attach import attached
 from ...weight import Rounding, Scheme
 from ..checks import naming
+from ..model.dummy_inputs import text_inputs
 from ..model.probe import reads_text
 from ..model.targets import Target
+from ..offload.heap import trim_heap
 from ..ranks import Ranks
 from .replay import Batch
 
@@ -32,10 +36,10 @@ def sample_length(model: Any, calibration: Calibration) -> int:
     return min(calibration.length, context - 2 * (not model.can_generate())) if context else calibration.length
 
 
-def read_samples(model: Any, tokenizer: Any, spec: WeightSpec) -> list[torch.Tensor] | None:
-    """The user's text, or None if the model is to write its own or none is needed."""
+def read_samples(model: Any, spec: WeightSpec) -> list[torch.Tensor]:
+    """The user's text, or none if the model is to write its own or needs none."""
     if not (calibration := spec.calibration):
-        return None
+        return []
     cure = "leave max_size out" if spec.max_bytes else "use the method rtn"
     if not reads_text(model):
         needs = "max_size" if spec.max_bytes else spec.method
@@ -43,14 +47,14 @@ def read_samples(model: Any, tokenizer: Any, spec: WeightSpec) -> list[torch.Ten
     if calibration.dataset is None:
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise ValueError(f"{type(model).__name__} can't write its own calibration text: give a dataset, or {cure}.")
-        return None
+        return []
     length = sample_length(model, calibration)
-    samples = token_windows(calibration.dataset, tokenizer, calibration.samples, length, column=calibration.column)
+    samples = token_windows(calibration.dataset, spec.tokenizer, calibration.samples, length, column=calibration.column)
     check_vocabulary(samples, model)
     return samples
 
 
-def write_samples(model: Any, tokenizer: Any, spec: WeightSpec, targets: list[Target], ranks: Ranks) -> torch.Tensor:
+def write_samples(model: Any, spec: WeightSpec, targets: list[Target], ranks: Ranks) -> torch.Tensor:
     """The model writes with its weights rounded to nearest: good enough for this, and several times as fast."""
     calibration = spec.calibration
     assert calibration
@@ -62,7 +66,7 @@ def write_samples(model: Any, tokenizer: Any, spec: WeightSpec, targets: list[Ta
     count, length = calibration.samples, sample_length(model, calibration)
     with attached(model):
         own = write_windows(
-            *(model, tokenizer, count, length, calibration.seed, "calibrate on", WRITER_TEMPERATURE),
+            *(model, spec.tokenizer, count, length, calibration.seed, "calibrate on", WRITER_TEMPERATURE),
             share=slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size),
             batch_tokens=LAYER_WISE_BATCH_TOKENS if spec.layer_wise else BATCH_TOKENS,
         )
@@ -75,3 +79,13 @@ def batched(samples: list[torch.Tensor], size: int) -> list[Batch]:
     """Only samples of one length share a batch, so there is never any padding."""
     parts = [ids for _, same in groupby(samples, len) for ids in torch.stack(list(same)).split(size)]
     return [Batch(ids, first) for ids, first in zip(parts, accumulate(map(len, parts), initial=0), strict=False)]
+
+
+def observe_gradients(
+    model: Any, samples: list[torch.Tensor], observers: Any, ranks: Ranks, seed: int, purpose: str
+) -> Iterator[int]:
+    """Runs this rank's samples forward and back, and yields the index of each."""
+    for index in ranks.progress(ranks.own(range(len(samples))), f"Measuring {purpose}", "window"):
+        backpropagate(model, text_inputs(model, samples[index][None].to(model.device)), observers, seed + index)
+        trim_heap()
+        yield index

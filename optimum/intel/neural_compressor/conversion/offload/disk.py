@@ -12,9 +12,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from ...nn.layers import parameters_with_names, run_experts_one_by_one, set_tied
-from ..model.probe import probe
-from ..model.state import cast
+from ...nn.layers import parameters_with_names, set_tied
 from ..model.targets import find_targets
 
 # Given this, Transformers loads nothing. It rewrites only what it must convert, such as experts, into `offload_folder`.
@@ -51,15 +49,6 @@ def read_on_demand(model: Any) -> None:
             else:
                 loaded = nn.Parameter(read().clone(), parameter.requires_grad)
                 set_tied(model, names, loaded)
-
-
-@torch.no_grad()
-def compute_in_float32(model: Any) -> None:
-    """With a copy of one weight at a time, from the CPU's memory or, after `read_on_demand`, from its file."""
-    targets = find_targets(model)
-    run_experts_one_by_one(model)
-    cast(model, torch.float32, keep={id(target.weight) for target in targets})
-    probe(model, targets)
 
 
 def is_memory_short(parameters: int, dtype: Any) -> bool:

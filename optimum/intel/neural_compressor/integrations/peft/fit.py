@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ...configuration.weight_only import INCWeightQuantizationConfig
-from ...conversion.methods import folds_scales
+from ...conversion.methods.table import folds_scales
 from ...notices import say_once
 
 UNSCALED = "rtn, hqq, autoround, or gptq with auto_scale=False"

@@ -13,10 +13,9 @@ from ...configuration.int8_spec import Int8Spec
 from ...configuration.op_rules import resolve
 from ...configuration.weight_spec import Method, WeightSpec
 from ...conversion.int8.batches import USUAL_SAMPLES
-from ...conversion.int8.convert import quantize_int8
 from ...conversion.model.state import Snapshot, float_parameters
 from ...conversion.model.targets import Target, find_targets
-from ...conversion.weight_only import quantize_model
+from ...conversion.pipeline import convert
 from ...nn.tensor import MatrixTensor
 from ...weight import Rounding
 from ..technique import TrainingRun
@@ -33,7 +32,7 @@ def start_int8(model: Any, spec: Int8Spec, run: TrainingRun, observation: Observ
         for batch in islice(run.batches(), -(-USUAL_SAMPLES // run.args.per_device_train_batch_size)):
             module(**send_to_device(batch, next(module.parameters()).device))
 
-    packed, report = _try(model, lambda: quantize_int8(model, spec, calibrate if spec.static else None))
+    packed, report = _try(model, lambda: convert(model, spec, calibrate if spec.static else None))
     settings = resolve(
         spec.rules, model, {target: [name.rpartition(".")[0] for name in target.names] for target in packed}
     )
@@ -56,7 +55,7 @@ def start_int8(model: Any, spec: Int8Spec, run: TrainingRun, observation: Observ
 
 def start_learned(model: Any, spec: WeightSpec, tokenizer: Any, run: TrainingRun) -> tuple[Layers, Report]:
     """The float weights move to the codes that the method chose."""
-    packed, report = _try(model, lambda: quantize_model(model, _starting_spec(spec, run), tokenizer))
+    packed, report = _try(model, lambda: convert(model, _starting_spec(spec, run), tokenizer=tokenizer))
     layers, records = {}, {record.name: record for record in report.layers}
     for target, matrices in packed.items():
         rounder = LearnedRounder([matrix.unpack() for matrix in matrices], target.stacked)

@@ -8,7 +8,7 @@ import torch
 
 from ...configuration.aware_training import QuantizationAwareTrainingConfig
 from ...configuration.post_training import PostTrainingQuantConfig
-from ...conversion.checks import check_float_model
+from ...conversion.checks import check_float_model, check_float_weights
 from ...conversion.configs import check_config
 from ...conversion.int8.choice import is_causal
 from ...conversion.model.state import cast
@@ -100,7 +100,7 @@ class AwareTraining(Technique):
     @torch.no_grad()
     def export(self, export: Export) -> None:
         model = export.model
-        check_float_model(model)  # Training may have diverged.
+        check_float_weights(model)  # Training may have diverged.
         run_experts_one_by_one(model)
         targets = [target for target in find_targets(model, convolutions=True) if target.name in self.layers]
         cast(model, self.dtype, keep={id(target.weight) for target in targets})

@@ -12,8 +12,10 @@ from ....weight import QuantizedWeight
 from ...calibration.block import Block, Inputs, Solutions
 from ...checks import naming
 from ...model.targets import Target
+from ...resume.journal import Tensors
 from ..folds import Fold
 from ..scaling import fold_scales
+from .influence import Influence
 
 # A few huge inputs set the diagonal's mean, so damping by that would drown the rest. Each input is damped by its own.
 SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
@@ -21,11 +23,12 @@ SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
 EVEN_SHARE, LARGEST_USUAL = 0.4, 16
 
 
-def best(block: Block, spec: WeightSpec) -> Solutions:
+def best_block(block: Block, spec: WeightSpec, measured: Tensors | None = None) -> Solutions:
     targets = list(block.schemes)
+    influences = {target: each for target in targets if (each := Influence.read(measured or {}, target))}
     token_weights: dict[Target, torch.Tensor] = {}
-    for target, influence in block.influences.items():
-        leader = target.leader if target.leader in block.influences else target
+    for target, influence in influences.items():
+        leader = target.leader if target.leader in influences else target
         token_weights[leader] = token_weights.get(leader, 0) + influence.tokens
     gathered = block.gather(targets, {target: _evened(table) for target, table in token_weights.items()})
     for inputs in gathered:
@@ -34,7 +37,7 @@ def best(block: Block, spec: WeightSpec) -> Solutions:
     def balance(fold: Fold, problem: Problem) -> torch.Tensor:
         pulls = [
             torch.cat([band.diagonal() for band in influence.curvature])
-            if (influence := block.influences.get(target))
+            if (influence := influences.get(target))
             else torch.ones(target.outputs, device=target.device)
             for target in fold.users
         ]
@@ -46,13 +49,13 @@ def best(block: Block, spec: WeightSpec) -> Solutions:
         weights = []
         with naming(inputs.users[0][0]):
             solver = Solver(inputs.hessian, OPTIONS)
-            alike = groupby(inputs.users, key=lambda user: (block.schemes[user[0]], user[0] in block.influences))
+            alike = groupby(inputs.users, key=lambda user: (block.schemes[user[0]], user[0] in influences))
             for (scheme, is_measured), group in alike:
                 users = list(group)
                 if not is_measured:
                     weights += [solver.quantize(matrix.floats(), scheme, spec.scale_dtype) for _, matrix in users]
                     continue
-                curvatures = [_curvature(block, target, matrix.row_scales) for target, matrix in users]
+                curvatures = [_curvature(influences[target].curvature, matrix.row_scales) for target, matrix in users]
                 values = [matrix.floats() for _, matrix in users]
                 weights += quantize_in_turns(solver, values, curvatures, scheme, spec.scale_dtype)
         return weights
@@ -65,9 +68,8 @@ def _evened(weights: torch.Tensor) -> torch.Tensor:
     return weights + EVEN_SHARE * known.clamp(max=LARGEST_USUAL * known.median()).mean() if len(known) else weights + 1
 
 
-def _curvature(block: Block, target: Target, row_scales: torch.Tensor | None) -> list[torch.Tensor]:
+def _curvature(bands: list[torch.Tensor], row_scales: torch.Tensor | None) -> list[torch.Tensor]:
     """An output that was scaled up has gradients that much smaller."""
-    bands = block.influences[target].curvature
     if row_scales is None:
         return bands
     return [band / part / part[:, None] for band, part in zip(bands, row_scales.tensor_split(len(bands)), strict=True)]

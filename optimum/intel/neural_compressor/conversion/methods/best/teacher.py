@@ -17,13 +17,13 @@ KEPT_TOKENS = 128
 
 
 def note_predictions(
-    model: Any, tokenizer: Any, spec: WeightSpec, targets: list[Target], samples: list[torch.Tensor], ranks: Ranks
+    model: Any, spec: WeightSpec, targets: list[Target], samples: list[torch.Tensor], ranks: Ranks
 ) -> Tensors:
     """On the calibration text, then on half as much that is new: GPTQ has cancelled much of the error on the former."""
     assert spec.calibration
     new = replace(spec.calibration, samples=-(-len(samples) // 2), seed=spec.calibration.seed + 1)
     new = replace(new, length=max(map(len, samples)))
-    samples = [*samples, *write_samples(model, tokenizer, replace(spec, calibration=new), targets, ranks)]
+    samples = [*samples, *write_samples(model, replace(spec, calibration=new), targets, ranks)]
     own: Tensors = {}
     for index in ranks.progress(ranks.own(range(len(samples))), "Noting the float predictions", "window"):
         logits = run(model, samples[index][None]).logits[0]

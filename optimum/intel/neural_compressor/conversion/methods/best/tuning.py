@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from ....evaluation.fisher import frozen
 from ....kernels.matrix import Matrix
 from ....nn.layers import find_holder, parameters_with_names
 from ....weight import QuantizedWeight, Rounding
-from ...calibration.gradients import frozen
 from ...model.state import replace_parameter
 from ...model.targets import Target
 from ...ranks import Ranks
