@@ -4,6 +4,9 @@ import copy
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,21 +18,25 @@ from optimum.quantization_base import OptimumQuantizer
 from .checkpoint.component import is_place_in_pipeline, write_component
 from .checkpoint.ownership import check_output
 from .checkpoint.sizes import expected_bytes
+from .configuration.int8_spec import Int8Spec
 from .configuration.names import checks_keywords, nearest, suggests_keywords
-from .configuration.post_training import PostTrainingQuantConfig
 from .configuration.values import read_count
+from .configuration.weight_spec import WeightSpec
 from .conversion.checks import check_float_model, check_float_weights
-from .conversion.configs import check_config, on_device
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
 from .conversion.pipeline import as_reference, convert
 from .conversion.ranks import current_ranks
-from .conversion.resume.journal import resumable
+from .conversion.request import Request, resolve
+from .conversion.resume.work_dir import resumable, scratch_folder
 from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
 from .evaluation.quick_check import is_language_model, note_error
 from .integrations.hf_quantizer import quantize_in_place
 from .integrations.saving import save_low_bit
 from .integrations.tasks import check_task
 from .kernels.devices import CPU, find_device
+from .loading.architecture import build_empty
+from .loading.load import load_model, load_on_disk
+from .model_files import Source
 from .notices import say_once
 
 DEFAULT_SEED = 42
@@ -44,9 +51,8 @@ def convert_to_quantized_model(
 
     There is one kind of layer, which both runs and saves, so the result serves either value of `for_inference`.
     """
-    if (device := find_device(device)) == CPU:
-        return quantize_in_place(model, config)
-    return quantize_in_place(model, on_device(config, device)).to(device)
+    model = quantize_in_place(model, resolve(config).on(device := find_device(device)))
+    return model if device == CPU else model.to(device)
 
 
 @checks_keywords
@@ -94,21 +100,28 @@ class INCQuantizer(OptimumQuantizer):
             near = nearest(name, inspect.signature(self.quantize).parameters, cutoff=0.7)
             cure = f": did you mean {near!r}?" if near else "."
             raise ValueError(f"{name} is not supported by INCQuantizer.quantize{cure}")
-        config = copy.copy(check_config(quantization_config))
-        ranks = current_ranks()
-        with ranks.locking(save_directory):
-            if isinstance(config, PostTrainingQuantConfig):
-                data = calibration_dataset, batch_size, data_collator, remove_unused_columns
-                self._quantize_int8(config, save_directory, self._calibration(config, *data))
-            else:
-                functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn}
-                _refuse("with weight-only quantization", **functions, data_collator=data_collator)
-                if not remove_unused_columns:
-                    raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
-                self._quantize_weights(config, save_directory, calibration_dataset, batch_size)
-            if ranks.rank == 0:
-                self._note_error(save_directory)
-        ranks.wait()
+        request, original, calibrate = resolve(quantization_config), self._original_model, None
+        if isinstance(request.spec, Int8Spec):
+            data = calibration_dataset, batch_size, data_collator, remove_unused_columns
+            calibrate = self._calibration(request.spec, *data)
+        else:
+            check_float_model(original)
+            functions = {"eval_fn": self.eval_fn, "calibration_fn": self.calibration_fn}
+            _refuse("with weight-only quantization", **functions, data_collator=data_collator)
+            if not remove_unused_columns:
+                raise ValueError("remove_unused_columns=False is not supported: calibration reads one column.")
+            request = self._with_text(request, calibration_dataset, batch_size)
+        model = _copy_sharing_matrices(original)
+        if isinstance(original, PreTrainedModel):
+            quantize = partial(
+                quantize_in_place, model, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn
+            )
+            _quantize_and_save(
+                request, save_directory, original.num_parameters(), quantize, lambda _: _copy_sharing_matrices(original)
+            )
+        else:
+            _quantize_and_save_module(request, save_directory, model, calibrate, self.eval_fn)
+        self._quantized_model = model
 
     @suggests_keywords
     def get_calibration_dataset(
@@ -136,9 +149,8 @@ class INCQuantizer(OptimumQuantizer):
             dataset = hub_dataset(os.fspath(dataset_name), dataset_config_name, count, self.seed, **options)
         return dataset.map(preprocess_function, batched=preprocess_batch) if preprocess_function else dataset
 
-    def _calibration(self, config: Any, dataset: Any, batch_size: int, collate: Any, remove_unused: bool) -> Any:
+    def _calibration(self, spec: Int8Spec, dataset: Any, batch_size: int, collate: Any, remove_unused: bool) -> Any:
         """A function that runs the data through a model, or None."""
-        spec = config.resolve()
         limit = spec.max_samples
         if dataset is None:
             _refuse("without a calibration_dataset", data_collator=collate, calibration_sampling_size=limit)
@@ -150,48 +162,62 @@ class INCQuantizer(OptimumQuantizer):
         batch_size = read_count("batch_size", batch_size)
         return Batches(self._original_model, dataset, batch_size, collate, remove_unused, limit, self.seed)
 
-    def _quantize_int8(self, config: PostTrainingQuantConfig, folder: str | os.PathLike[str], calibrate: Any) -> None:
-        original = self._original_model
-        any_model = not isinstance(original, PreTrainedModel) and is_place_in_pipeline(original, folder)
-        check_output(folder, sum(parameter.numel() for parameter in original.parameters()), any_model)
-        model, ranks = _copy_sharing_matrices(self._original_model), current_ranks()
-        if isinstance(model, PreTrainedModel):
-            quantize_in_place(model, config, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn)
+    def _with_text(self, request: Request, dataset: Any, batch_size: int) -> Request:
+        if dataset is not None and request.config.dataset is not None:
+            raise ValueError("Give calibration_dataset or the config's dataset, not both.")
+        given = {} if dataset is None else {"dataset": dataset}
+        given |= {} if batch_size == DEFAULT_BATCH_SIZE else {"batch_size": batch_size}
+        given |= {} if self.seed == DEFAULT_SEED else {"seed": self.seed}
+        return resolve(request.config, **given) if given else request
+
+
+def quantize_source(source: Source, model_class: Any, model_config: Any, config: Any, folder: str) -> Any:
+    """As `INCQuantizer.quantize`, but from a model's files, so that the float model need never be in memory whole."""
+
+    def quantize(request: Request) -> Any:
+        return load_model(source.name, model_class, quantization_config=request, **source.options)
+
+    def load_float(model: Any) -> Any:
+        scratch, exact = resources.enter_context(scratch_folder(Path(folder).expanduser())), Source.of(model)
+        return load_on_disk(exact.name, type(model), scratch, **exact.options)
+
+    parameters = build_empty(model_class, model_config).num_parameters()
+    with ExitStack() as resources:
+        return _quantize_and_save(resolve(config), folder, parameters, quantize, load_float)
+
+
+def _quantize_and_save(
+    request: Request,
+    folder: str | os.PathLike[str],
+    parameters: int,
+    quantize: Callable[[Request], Any],
+    load_float: Callable[[Any], Any],
+) -> Any:
+    ranks, spec = current_ranks(), request.spec
+    with ranks.locking(folder):
+        check_output(folder, expected_bytes(parameters, spec))
+        with resumable(spec, folder, ranks) if isinstance(spec, WeightSpec) else nullcontext() as work_dir:
+            model = quantize(request.using(work_dir=work_dir) if work_dir else request)
             save_low_bit(model, folder, is_main_process=ranks.rank == 0)
-        else:
-            report = convert(model, config.resolve(), calibrate, self.eval_fn, torch.float32)
-            if ranks.rank == 0:
-                write_component(model, folder, config.to_dict(), report)
-        self._quantized_model = model
+        if ranks.rank == 0 and is_language_model(type(model), model.config):
+            try:
+                note_error(model, as_reference(load_float(model)), model.hf_quantizer.tokenizer, folder)
+            except Exception as error:  # The model is saved, and need not be one that can write from ids alone.
+                say_once(f"the model card gives no error against float, because measuring it failed: {error!r}.")
+    ranks.wait()
+    return model
 
-    def _quantize_weights(
-        self, config: Any, save_directory: str | os.PathLike[str], calibration_dataset: Any, batch_size: int
-    ) -> None:
-        check_float_model(self._original_model)
-        if calibration_dataset is not None:
-            if config.dataset is not None:
-                raise ValueError("Give calibration_dataset or the config's dataset, not both.")
-            config.dataset = calibration_dataset
-        if batch_size != DEFAULT_BATCH_SIZE:
-            config.batch_size = batch_size
-        if self.seed != DEFAULT_SEED:
-            config.seed = self.seed
-        check_output(save_directory, expected_bytes(self._original_model.num_parameters(), config.resolve()))
-        ranks = current_ranks()
-        with resumable(config, save_directory, ranks):
-            model = _copy_sharing_matrices(self._original_model)
-            self._quantized_model = quantize_in_place(model, config, dtype=torch.float32)
-            save_low_bit(self._quantized_model, save_directory, is_main_process=ranks.rank == 0)
 
-    def _note_error(self, folder: str | os.PathLike[str]) -> None:
-        model = self._quantized_model
-        if not (isinstance(model, PreTrainedModel) and is_language_model(type(model), model.config)):
-            return
-        try:
-            reference = as_reference(_copy_sharing_matrices(self._original_model))
-            note_error(model, reference, model.hf_quantizer.tokenizer, folder)
-        except Exception as error:  # The model is saved, and need not be one that can write from ids alone.
-            say_once(f"the model card gives no error against float, because measuring it failed: {error!r}.")
+def _quantize_and_save_module(
+    request: Request, folder: str | os.PathLike[str], module: Any, calibrate: Any, evaluate: Any
+) -> None:
+    """One that is no Transformers model, such as a UNet."""
+    with (ranks := current_ranks()).locking(folder):
+        check_output(folder, sum(map(torch.numel, module.parameters())), is_place_in_pipeline(module, folder))
+        report = convert(module, request.spec, calibrate, evaluate, torch.float32)
+        if ranks.rank == 0:
+            write_component(module, folder, request.config.to_dict(), report)
+    ranks.wait()
 
 
 def _refuse(why: str, /, **arguments: Any) -> None:

@@ -8,7 +8,7 @@ from optimum.intel.neural_compressor import INCModelForCausalLM, INCQuantizer, R
 from optimum.intel.neural_compressor.algorithms.autoround import AutoRoundOptions
 from optimum.intel.neural_compressor.algorithms.gptq import GptqOptions
 from optimum.intel.neural_compressor.configuration.weight_spec import AwqOptions
-from optimum.intel.neural_compressor.conversion.configs import check_config
+from optimum.intel.neural_compressor.conversion.request import resolve
 from optimum.intel.neural_compressor.weight import Scheme
 from tests.tiny import logits_of, tiny_model, token_ids
 
@@ -16,7 +16,7 @@ theirs = pytest.importorskip("neural_compressor.torch.quantization")
 
 
 def spec_of(config):
-    return check_config(config).resolve()
+    return resolve(config).spec
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_their_options_arrive():
 )
 def test_what_we_cannot_honour_is_refused_by_name(name, option):
     with pytest.raises(ValueError, match=f"^{next(iter(option))}"):
-        check_config(getattr(theirs, f"{name}Config")(**option))
+        resolve(getattr(theirs, f"{name}Config")(**option))
 
 
 def test_other_kinds_of_config_are_refused():
     for config in (theirs.MXQuantConfig(), theirs.RTNConfig() + theirs.GPTQConfig()):
         with pytest.raises(ValueError, match=f"{type(config).__name__} of Neural Compressor is not supported"):
-            check_config(config)
+            resolve(config)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_other_kinds_of_config_are_refused():
 )
 def test_a_local_config_may_differ_only_in_its_scheme(pattern, local, cause):
     with pytest.raises(ValueError, match=cause):
-        check_config(theirs.RTNConfig().set_local(pattern, local))
+        resolve(theirs.RTNConfig().set_local(pattern, local))
 
 
 def test_a_local_autoround_config_inherits_what_it_leaves_out():

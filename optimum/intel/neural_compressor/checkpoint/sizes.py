@@ -2,6 +2,7 @@
 
 import torch
 
+from ..configuration.int8_spec import Int8Spec
 from ..configuration.weight_spec import WeightSpec
 from ..weight import Scheme, word_count
 
@@ -10,8 +11,10 @@ HEADER_BYTES = 184
 LONGEST_SUFFIX = ".9999.weight_zero_point"
 
 
-def expected_bytes(parameters: int, spec: WeightSpec) -> int:
+def expected_bytes(parameters: int, spec: WeightSpec | Int8Spec) -> int:
     """Roughly, before the model is loaded."""
+    if isinstance(spec, Int8Spec):
+        return parameters
     return min(spec.max_bytes, parameters) if spec.max_bytes else parameters * spec.scheme.bits // 8
 
 

@@ -4,64 +4,54 @@ import re
 import shlex
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from ..checkpoint.ownership import check_output
-from ..checkpoint.sizes import expected_bytes
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.checks import check_float_config
-from ..conversion.pipeline import as_reference
 from ..conversion.ranks import current_ranks
-from ..conversion.resume.journal import resumable, scratch_folder
 from ..data.tokenizer import find_tokenizer
 from ..data.windows import token_windows
-from ..evaluation.quick_check import is_language_model, note_error
+from ..evaluation.quick_check import is_language_model
 from ..integrations.tasks import classes_for, loader_of
 from ..kernels.devices import find_device
-from ..loading.architecture import build_empty, saved_class
-from ..loading.load import load_model, load_on_disk
+from ..loading.architecture import saved_class
 from ..model_files import Source
+from ..quantizer import quantize_source
 from .models import config_of, source_of, weight_bytes
+
+ERROR_LINE = "Error against float, on new text of its own: KL {kl:.4f}, same top token {top1_agreement:.1%}."
 
 
 def run(args: Namespace) -> None:
-    check_output(args.output)
-    with current_ranks().locking(args.output):
-        _run(args, source_of(args, args.model))
-
-
-def _run(args: Namespace, source: Source) -> None:
     start = time.monotonic()
-    device = find_device(args.device, "--device")
-    _config(args, can_calibrate=True)
-    model_config = config_of(source)
-    check_float_config(model_config)
+    check_output(args.output)
+    source, device = source_of(args, args.model), find_device(args.device, "--device")
+    _config(args, can_calibrate=True)  # A wrong flag is named before anything is fetched.
+    check_float_config(model_config := config_of(source))
     model_class = _model_class(args.task, model_config, source)
     writes_text = is_language_model(model_class, model_config)
-    config = _config(args, can_calibrate=writes_text or args.dataset is not None)
-    check_output(args.output, expected_bytes(build_empty(model_class, model_config).num_parameters(), config.resolve()))
-    config.tokenizer = find_tokenizer(source.name, **source.options)
+    config: Any = _config(args, can_calibrate=writes_text or args.dataset is not None)
+    # In a causal model, 8-bit weights are dynamic int8 already, and can be made without holding the whole model.
+    if _is_plain(args) and not writes_text:
+        config = PostTrainingQuantConfig(approach="dynamic")
+    config.device = device
     if args.dataset is not None:  # A look at the start of the text, before a large model is fetched.
+        config.tokenizer = find_tokenizer(source.name, **source.options)
         token_windows(args.dataset, config.tokenizer, 1, 2, column=args.dataset_column)
 
-    ranks = current_ranks()
-    # In a causal model, 8-bit weights are dynamic int8 already, and can be made without holding the whole model.
-    wanted = PostTrainingQuantConfig(approach="dynamic") if _is_plain(args) and not writes_text else config
-    wanted.device = device
-    with resumable(config, args.output, ranks):
-        model = load_model(source.name, model_class, quantization_config=wanted, **source.options)
-        model.save_pretrained(args.output, is_main_process=ranks.rank == 0)
-    if ranks.rank:
+    model = quantize_source(source, model_class, model_config, config, args.output)
+    if current_ranks().rank:
         return
     before, after = model.quantization_report.float_bytes / 1e6, weight_bytes(Source.given(args.output, {})) / 1e6
     print(model.quantization_report)
     print(f"Size: {before:,.1f} MB to {after:,.1f} MB, {before / after:.1f} times smaller.")
-    print(f"Saved to {args.output} after {time.monotonic() - start:.0f} s.", flush=True)
+    print(f"Saved to {args.output} after {time.monotonic() - start:.0f} s.")
     if writes_text:
         trust = " --trust-remote-code" if args.trust_remote_code else ""
-        print(_error_against_float(model, config.tokenizer, args.output))
+        if notes := model.hf_quantizer.notes:
+            print(ERROR_LINE.format_map(notes["error"]))
         print(f'Run it: optimum-cli inc generate -m {shlex.quote(args.output)}{trust} --prompt "Why is the sky blue?"')
     else:
         print("Error against float is measured for causal language models only.")
@@ -115,12 +105,3 @@ def _model_class(task: str, config: Any, source: Source) -> Any:
     if not (classes := classes_for(task, config)):
         raise ValueError(f"--task {task} is unknown, or not one that a {config.model_type} model has.")
     return next((each for each in classes if each.__name__ in (config.architectures or ())), classes[0])
-
-
-def _error_against_float(model: Any, tokenizer: Any, output: str) -> str:
-    source = Source.of(model)
-    with scratch_folder(Path(output).expanduser()) as scratch:
-        reference = load_on_disk(source.name, type(model), scratch, **source.options)
-        as_reference(reference)
-        error = note_error(model, reference, tokenizer, output)
-    return f"Error against float, on new text of its own: KL {error.kl:.4f}, same top token {error.top1_agreement:.1%}."

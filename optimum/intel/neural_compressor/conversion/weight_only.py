@@ -19,7 +19,8 @@ from .model.targets import Target, find_targets
 from .offload.device import DeviceOffload
 from .ranks import current_ranks
 from .resume.fingerprint import fingerprint
-from .resume.journal import Journal, scratch_folder
+from .resume.journal import Journal
+from .resume.work_dir import scratch_folder
 
 
 class WeightOnlyStages:

@@ -24,12 +24,12 @@ from ..configuration.inc_config import INCConfig
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.weight_only import INCWeightQuantizationConfig
 from ..conversion.checks import check_float_model
-from ..conversion.configs import check_config, config_from_options, on_device
 from ..conversion.int8.input_group import STATIC_WORDS
 from ..conversion.model.buffers import compute_buffers_anew
 from ..conversion.model.state import undone_on_error
 from ..conversion.offload.disk import ON_DISK, read_on_demand
 from ..conversion.pipeline import convert
+from ..conversion.request import config_from_options, resolve
 from ..data.tokenizer import require_tokenizer, tokenizer_beside
 from ..kernels.backends import deferred_packing
 from ..kernels.devices import CPU
@@ -68,6 +68,10 @@ class INCHfQuantizer(HfQuantizer):
     was_loaded = False  # From a quantized folder. A model that was quantized in memory has the float one's name.
     notes: Any = None  # For the model card: what has been measured, and how many adapters were merged.
 
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        self.request = None if isinstance(quantization_config, SavedConfig) else resolve(quantization_config)
+        super().__init__(self.request.config if self.request else quantization_config, **kwargs)
+
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
@@ -94,12 +98,12 @@ class INCHfQuantizer(HfQuantizer):
             self.reader.hide_weights(model)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if not isinstance(self.quantization_config, SavedConfig):
+        if self.request:
             del model.config.quantization_config
             if self.quantization_config.use_layer_wise:
                 read_on_demand(model)
-            config = on_device(self.quantization_config, self.placement.first_gpu if self.placement else CPU)
-            return place(quantize_in_place(model, config), self.placement)
+            request = self.request.on(self.placement.first_gpu if self.placement else CPU)
+            return place(quantize_in_place(model, request), self.placement)
         reader = self.__dict__.pop("reader")
         provenance.note_unused(model, reader.unused(model, provenance.take_unused(model)))
         try:
@@ -126,23 +130,22 @@ def quantize_in_place(
     calibrate: Callable[[Any], Any] | None = None,
     evaluate: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """The config's own tokenizer comes before `tokenizer`, and that before the one beside the model.
-
-    `calibrate` and `evaluate` are for int8: see `convert`.
-    """
-    config = check_config(config)
-    if isinstance(config.tokenizer, str | os.PathLike):
-        tokenizer = require_tokenizer(config.tokenizer, **_options_for(config.tokenizer, Source.of(model)))
-    elif config.tokenizer is not None:
-        tokenizer = config.tokenizer
-    elif tokenizer is None:
-        tokenizer = tokenizer_beside(model)
+    """`config` may be a `Request` already. See `convert` for the other arguments."""
+    request = resolve(config)
     check_float_model(model)
+    tokenizer = choose_tokenizer(request.config, model, tokenizer)
     with undone_on_error(model):
         # Calibration must see the model that will be loaded.
-        compute_buffers_anew(model, getattr(config.resolve(), "model_dtype", None) or dtype or model.dtype)
-        report = convert(model, config.resolve(), calibrate, evaluate, dtype, tokenizer)
-    return finish_quantized(model, config, report, tokenizer)
+        compute_buffers_anew(model, getattr(request.spec, "model_dtype", None) or dtype or model.dtype)
+        report = convert(model, request.spec, calibrate, evaluate, dtype, tokenizer)
+    return finish_quantized(model, request.config, report, tokenizer)
+
+
+def choose_tokenizer(config: Any, model: Any, given: Any) -> Any:
+    """The config's own comes before `given`, and that before the one beside the model."""
+    if isinstance(own := getattr(config, "tokenizer", None), str | os.PathLike):
+        return require_tokenizer(own, **_options_for(own, Source.of(model)))
+    return own if own is not None else given if given is not None else tokenizer_beside(model)
 
 
 def _options_for(name: str | os.PathLike[str], source: Source) -> dict[str, Any]:
@@ -200,7 +203,7 @@ def quantizer_from_config(stock: Callable[..., Any], quantization_config: Any, *
         quantization_config = AutoQuantizationConfig.from_dict(quantization_config)
     ours = INCWeightQuantizationConfig, PostTrainingQuantConfig
     if isinstance(quantization_config, ours) or is_neural_compressors(quantization_config):
-        return INCHfQuantizer(check_config(quantization_config), **kwargs)
+        return INCHfQuantizer(quantization_config, **kwargs)
     return stock(quantization_config, **kwargs)
 
 

@@ -9,13 +9,12 @@ from transformers import PretrainedConfig
 
 from ..checkpoint.checksums import Verification
 from ..configuration.inc_config import INCConfig
-from ..configuration.weight_only import INCWeightQuantizationConfig
-from ..configuration.weight_spec import Method
+from ..configuration.weight_spec import WeightSpec
 from ..conversion.checks import check_float_config
-from ..conversion.configs import check_config, on_device
 from ..conversion.offload.disk import ON_DISK, is_memory_short, read_on_demand
 from ..conversion.ranks import current_ranks
-from ..conversion.resume.journal import scratch_folder
+from ..conversion.request import Request, resolve
+from ..conversion.resume.work_dir import scratch_folder
 from ..data.tokenizer import find_tokenizer
 from ..integrations.hf_quantizer import quantize_in_place
 from ..integrations.peft.fit import check_fits
@@ -45,10 +44,11 @@ def load_model(
     name = os.path.expanduser(name)
     placement = Placement.read(kwargs.pop("device_map", None), kwargs.pop("max_memory", None))
     hub_options = hub_options_of(kwargs)
+    wanted = None if quantization_config is None else resolve(quantization_config)
     if base := find_base(name, hub_options):
-        check_fits(name, quantization_config and check_config(quantization_config))
+        check_fits(name, wanted)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
-        model = load_model(base, model_class, config, quantization_config, file_name, **kwargs)
+        model = load_model(base, model_class, config, wanted, file_name, **kwargs)
         return place(add_saved_adapter(model, name, hub_options), placement)
     if isinstance(config, PretrainedConfig):
         kwargs["config"] = config
@@ -57,9 +57,9 @@ def load_model(
     else:
         config = read_config(name, **hub_options)
     model_class = model_class or saved_class(config, Source.given(name, kwargs))
-    if (wanted := quantization_config) is not None:
-        wanted = on_device(wanted, placement.first_gpu if placement else CPU)
-        _check_before_download(name, model_class, config, wanted, kwargs.get("trust_remote_code"))
+    if wanted is not None:
+        wanted = wanted.on(placement.first_gpu if placement else CPU)
+        wanted = _check_before_download(name, model_class, config, wanted, kwargs.get("trust_remote_code"))
 
     saved = classify(name, model_class, config, file_name, kwargs)
     if wanted is not None:
@@ -100,35 +100,37 @@ LOADERS: dict[SavedBy, Callable[[SavedModel], Any]] = {
 }
 
 
-def _check_before_download(name: str, model_class: Any, config: Any, wanted: Any, trust: bool | None) -> None:
-    """If memory is short, this also makes `wanted` work layer by layer."""
+def _check_before_download(name: str, model_class: Any, config: Any, wanted: Request, trust: bool | None) -> Request:
+    """If memory is short, the request that it returns works layer by layer."""
     architecture = architecture_for(model_class, config, trust)
     check_float_config(config)
-    may_go_layer_wise = isinstance(wanted, INCWeightQuantizationConfig) and wanted.resolve().layer_wise is None
+    may_go_layer_wise = getattr(wanted.spec, "layer_wise", False) is None
     if not (architecture or may_go_layer_wise):
-        return
+        return wanted
     parameters = build_empty(architecture or model_class, config, trust).num_parameters()
     if may_go_layer_wise and current_ranks().total(is_memory_short(parameters, config.dtype)):  # All ranks work alike.
-        if wanted.resolve().method == Method.BEST:
+        if isinstance(wanted.spec, WeightSpec) and not (method := wanted.spec.method).works_layer_wise:
             raise ValueError(
-                f"{name} is too large for the free memory, and the method best can't work layer by layer. "
+                f"{name} is too large for the free memory, and the method {method} can't work layer by layer. "
                 "Use the method gptq, or use_layer_wise=False (--no-layer-wise) to try all the same."
             )
         say_once(f"{name} is quantized layer by layer from its files, because memory is short.")
-        wanted.use_layer_wise = True
+        wanted.config.use_layer_wise = True  # It is saved, and makes the shards small.
+        return wanted.using(layer_wise=True)
+    return wanted
 
 
-def _load_and_quantize(saved: SavedModel, wanted: Any) -> Any:
+def _load_and_quantize(saved: SavedModel, wanted: Request) -> Any:
     if saved.saved_by not in (SavedBy.TRANSFORMERS, SavedBy.TORCH):
         raise ValueError(f"{saved.name} is already quantized: start from the float model.")
-    has_tokenizer = getattr(wanted, "tokenizer", None) is not None
+    has_tokenizer = wanted.config.tokenizer is not None
     tokenizer = None if has_tokenizer else find_tokenizer(saved.name, **saved.hub_options)
     # The weights load in the type that they are stored in. What stays float then becomes float32, unless the user
     # chose: most CPUs are slow in anything else.
     dtype = None if saved.options.get("dtype") or saved.options.get("torch_dtype") else torch.float32
-    if saved.saved_by == SavedBy.TORCH or not getattr(wanted, "use_layer_wise", None):
+    if saved.saved_by == SavedBy.TORCH or not (isinstance(wanted.spec, WeightSpec) and wanted.spec.layer_wise):
         return quantize_in_place(LOADERS[saved.saved_by](saved), wanted, tokenizer, dtype)
-    with scratch_folder(wanted.resolve().work_dir) as scratch:
+    with scratch_folder(wanted.spec.work_dir) as scratch:
         return quantize_in_place(_load_float(saved, scratch), wanted, tokenizer, dtype)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from ..configuration.distillation import DistillationConfig
+from ..configuration.int8_spec import Int8Spec
 from ..configuration.post_training import PostTrainingQuantConfig
 from ..configuration.pruning import WeightPruningConfig
 from ..configuration.values import read_count
-from ..conversion.configs import check_config
 from ..conversion.int8.batches import USUAL_SAMPLES, Batches
+from ..conversion.request import resolve
 from ..integrations.hf_quantizer import quantize_in_place
 from ..loading.load import load_model
 from .latency import time_batches
@@ -132,16 +133,16 @@ class Verbs:
     def _quantize_after(self: Any, config: Any, evaluate: Any, loader: Any) -> Any:
         self._check_not_quantized()
         self._quantized_after, calibrate = None, None
-        model, config = self.final_model(), check_config(config)
-        if not isinstance(config, PostTrainingQuantConfig):  # Weight-only, which finds its own text.
+        model, request = self.final_model(), resolve(config)
+        if not isinstance(request.spec, Int8Spec):  # Weight-only, which finds its own text.
             _check("inc", eval_func=evaluate, calib_dataloader=loader)
         elif loader is not None or self.train_dataset is not None:
             collate = self._get_collator_with_removed_columns(self.data_collator)
             data, collate = (self.train_dataset, collate) if loader is None else (loader, None)
-            limit = config.resolve().max_samples or USUAL_SAMPLES
+            limit = request.spec.max_samples or USUAL_SAMPLES
             calibrate = Batches(model, data, self.args.per_device_eval_batch_size, collate, True, limit, self.args.seed)
         self._quantized_after = quantize_in_place(
-            model, config, self.processing_class, torch.float32, calibrate=calibrate, evaluate=evaluate
+            model, request, self.processing_class, torch.float32, calibrate=calibrate, evaluate=evaluate
         )
         return self._quantized_after
 

@@ -3,20 +3,16 @@
 import contextlib
 import json
 import os
-import shutil
-import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from xxhash import xxh3_64_hexdigest
 
-from ...atomic import PREFIX, check_room, replacing_file, scratch_in
-from ...configuration.weight_spec import Method
+from ...atomic import PREFIX, check_room, replacing_file
 from ...notices import logger
 from ..ranks import Ranks
 
@@ -103,42 +99,3 @@ def _checksum(tensors: Tensors) -> dict[str, str]:
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
         total = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data, total)
     return {"crc32": str(total)}
-
-
-@contextlib.contextmanager
-def resumable(config: Any, output: str | os.PathLike[str], ranks: Ranks) -> Iterator[None]:
-    """Gives a long run that ends in `output` a work folder beside that, and removes it once the run has succeeded."""
-    spec, final = config.resolve(), Path(output).expanduser().resolve()
-    if spec.work_dir and spec.work_dir.resolve().is_relative_to(final):
-        raise ValueError(f"work_dir must be outside {output}, which is to hold the model.")
-    if not (spec.work_dir or spec.calibration or spec.layer_wise or spec.method != Method.RTN):
-        yield
-        return
-    folder = config.work_dir = spec.work_dir or final.with_name(f"{final.name}.unfinished")
-    with ranks.locking(folder):
-        is_new = not folder.exists()
-        try:
-            yield
-        except ValueError:  # The cure for bad input changes the settings, which this folder would then refuse.
-            if is_new:
-                _discard(folder)
-            raise
-        except KeyboardInterrupt:
-            if folder.exists():
-                logger.warning("optimum-inc: what is finished is kept in %s. Run the same again to go on.", folder)
-            raise
-        ranks.wait()
-        _discard(folder)
-
-
-def _discard(folder: Path) -> None:
-    """Removes only what a journal wrote."""
-    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(ENTRY_FILES), *folder.glob(SETTINGS_FILE)]:
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
-def scratch_folder(work_dir: Path | None) -> tempfile.TemporaryDirectory[str]:
-    """On the disk of `work_dir` if there is one: the system's temporary folder is often memory."""
-    return scratch_in(work_dir and work_dir.resolve().parent)

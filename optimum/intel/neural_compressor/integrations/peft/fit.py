@@ -4,15 +4,17 @@ import os
 from typing import Any
 
 from ...configuration.weight_only import INCWeightQuantizationConfig
+from ...configuration.weight_spec import WeightSpec
 from ...conversion.methods.table import folds_scales
+from ...conversion.request import Request
 from ...notices import say_once
 
 UNSCALED = "rtn, hqq, autoround, or gptq with auto_scale=False"
 
 
-def check_fits(adapter: str, wanted: Any) -> None:
-    """For an adapter whose base is about to be quantized with the config `wanted`."""
-    if method := _rescaling_method(wanted):
+def check_fits(adapter: str, wanted: Request | None) -> None:
+    """For an adapter whose base is about to be quantized as `wanted`."""
+    if method := wanted and _rescaling_method(wanted.spec):
         raise ValueError(
             f"The method {method} rescales the layers' inputs, so the adapter {adapter} would not fit: "
             f"use {UNSCALED}, or merge the adapter into the float model first."
@@ -21,7 +23,8 @@ def check_fits(adapter: str, wanted: Any) -> None:
 
 def warn_of_other_base(model: Any, base: str | None) -> None:
     """`base` is the name that an adapter's config gives. It proves nothing, since a folder may have moved."""
-    if not (method := _rescaling_method(getattr(model, "quantization_config", None))):
+    config = getattr(model, "quantization_config", None)
+    if not (isinstance(config, INCWeightQuantizationConfig) and (method := _rescaling_method(config.resolve()))):
         return
     if not model.hf_quantizer.was_loaded:
         say_once(
@@ -35,7 +38,5 @@ def warn_of_other_base(model: Any, base: str | None) -> None:
         )
 
 
-def _rescaling_method(config: Any) -> str | None:
-    if isinstance(config, INCWeightQuantizationConfig) and folds_scales(spec := config.resolve()):
-        return f"{spec.method}"
-    return None
+def _rescaling_method(spec: Any) -> str | None:
+    return str(spec.method) if isinstance(spec, WeightSpec) and folds_scales(spec) else None

@@ -1,21 +1,19 @@
 """Quantization-aware training, as `INCTrainer` sees it."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...configuration.aware_training import QuantizationAwareTrainingConfig
-from ...configuration.post_training import PostTrainingQuantConfig
+from ...configuration.weight_spec import WeightSpec
 from ...conversion.checks import check_float_model, check_float_weights
-from ...conversion.configs import check_config
 from ...conversion.int8.choice import is_causal
 from ...conversion.model.state import cast
 from ...conversion.model.targets import find_targets
 from ...conversion.ranks import current_ranks
-from ...data.tokenizer import require_tokenizer, tokenizer_beside
-from ...integrations.hf_quantizer import finish_quantized
+from ...conversion.request import on_device, resolve
+from ...integrations.hf_quantizer import choose_tokenizer, finish_quantized
 from ...kernels.library import SPAN
 from ...nn.layers import run_experts_one_by_one
 from ...weight import Rounding
@@ -33,7 +31,9 @@ class AwareTraining(Technique):
     def __init__(self, config: Any) -> None:
         if isinstance(config, QuantizationAwareTrainingConfig):
             config.resolve()
-        elif isinstance(config := check_config(config), PostTrainingQuantConfig):
+        elif isinstance(spec := (request := resolve(config)).spec, WeightSpec):
+            config, self.weight_spec = request.config, spec
+        else:
             raise TypeError(
                 "PostTrainingQuantConfig is for INCQuantizer. To train for int8, use QuantizationAwareTrainingConfig."
             )
@@ -59,13 +59,15 @@ class AwareTraining(Technique):
         check_float_model(model)
         if isinstance(self.config, QuantizationAwareTrainingConfig):
             spec, observation = self.config.resolve(is_causal(model)), Observation()
-            layers, self.report = start_int8(model, _on(spec, device), run, observation)
+            layers, self.report = start_int8(model, on_device(spec, device), run, observation)
             self.final_config, self.dtype = self.config.post_training(bool(spec.static)), torch.float32
             if spec.static:
                 self._padding_hooks = observation.follow(model)
         else:
-            weight_spec = _on(self.config.resolve(), device)
-            layers, self.report = start_learned(model, weight_spec, self._tokenizer(model, run.tokenizer), run)
+            weight_spec = on_device(self.weight_spec, device)
+            layers, self.report = start_learned(
+                model, weight_spec, choose_tokenizer(self.config, model, run.tokenizer), run
+            )
             self.final_config, self.dtype = self.config, weight_spec.model_dtype or torch.float32
         for target, layer in layers.items():
             layer.attach(target)
@@ -107,7 +109,9 @@ class AwareTraining(Technique):
         records = {target.name: self.layers[target.name].export(target, export, self.dtype) for target in targets}
         kept = [record for record in self.report.layers if record.name in records or record.name not in self.layers]
         report = replace(self.report, layers=[records.get(record.name, record) for record in kept])
-        export.model = finish_quantized(model, self.final_config, report, self._tokenizer(model, export.tokenizer))
+        export.model = finish_quantized(
+            model, self.final_config, report, choose_tokenizer(self.config, model, export.tokenizer)
+        )
 
     def facts(self) -> dict[str, Any]:
         is_static = any(rounder.rounding == Rounding.STATIC for rounder in self._input_rounders())
@@ -115,13 +119,6 @@ class AwareTraining(Technique):
 
     def _input_rounders(self) -> list[InputRounder]:
         return [layer.inputs for layer in self.layers.values() if layer.inputs]
-
-    def _tokenizer(self, model: Any, trainers: Any) -> Any:
-        own = getattr(self.config, "tokenizer", None)
-        if isinstance(own, str | os.PathLike):
-            return require_tokenizer(own)
-        given = [tokenizer for tokenizer in (own, trainers) if tokenizer is not None]
-        return given[0] if given else tokenizer_beside(model)
 
 
 def _by_layer(state: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]]:
@@ -134,7 +131,3 @@ def _by_layer(state: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tenso
 
 def _kind(state: dict[str, torch.Tensor] | None) -> tuple[list[int], bool] | None:
     return (state["scheme"].tolist(), "range" in state) if state else None
-
-
-def _on(spec: Any, device: torch.device) -> Any:
-    return replace(spec, device=device) if spec.device.type == "cpu" else spec
