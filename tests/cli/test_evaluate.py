@@ -37,7 +37,7 @@ def test_evaluate_refuses_a_reference_that_is_quantized_or_another_model(inc, in
 
 def test_the_text_names_the_ten_costliest_of_the_layers_in_the_json(evaluate, int4_folder):
     layers = json.loads(evaluate("-m", int4_folder, "--json").out)["layers"]
-    lines = evaluate("-m", int4_folder).out.splitlines()[2:]
+    lines = evaluate("-m", int4_folder).out.splitlines()[3:]
     assert len(layers) == 15 and len(lines) == 10
     for line, layer in zip(lines, sorted(layers, key=lambda layer: -layer["kl"]), strict=False):
         assert f"{layer['share']:.1%}" in line and layer["name"] in line and layer["scheme"].startswith("4 bits")

@@ -12,6 +12,7 @@ from ..data.tokenizer import within_context
 from ..evaluation.memory import watch_memory
 from ..evaluation.speed import Speed, measure_speed
 from ..kernels.devices import CPU, describe, find_device
+from ..tables import format_table
 from .env import kernel_in_use
 from .models import language_model_class, load_language_model, reference_of, source_of
 
@@ -56,8 +57,9 @@ def run(args: Namespace) -> None:
         print(json.dumps(setting | {"kernel": kernel} | results, indent=2))
         return
     print(f"{total - new_tokens} prompt tokens, then {new_tokens}; best of {ROUNDS}; {threads} threads; {kernel}")
-    print(" " * 24 + "".join(f"{title:>12}" for title in [*sources, *["ratio"] * bool(args.reference)]))
+    rows = []
     for key, title in ROWS.items():
         values = [result[key] for result in results.values()]
-        ratio = [values[0] / values[1]] if args.reference and values[1] else []
-        print(f"{title:24}" + "".join(f"{value:12,.2f}" for value in values + ratio))
+        ratio = [f"{values[0] / values[1]:,.2f}" if values[1] else ""] if reference else []
+        rows.append([title, *(f"{value:,.2f}" for value in values), *ratio])
+    print(format_table(["", *sources, *["ratio"] * bool(reference)], rows))

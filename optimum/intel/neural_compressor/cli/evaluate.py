@@ -12,6 +12,7 @@ from ..evaluation.divergence import measure_divergence
 from ..evaluation.layer_costs import estimate_layer_costs
 from ..evaluation.plots import Evaluation, check_plotting, write_plots
 from ..nn.layers import memory_footprint
+from ..tables import format_table
 from .models import check_reference, language_model_class, load_language_model, source_of, weight_bytes
 
 LAYERS_SHOWN = 10
@@ -67,8 +68,9 @@ def _as_text(evaluations: list[Evaluation], dataset: str | None) -> str:
         lines = [f"{each.name}, {each.weight_bytes / 1e6:,.1f} MB"] if len(evaluations) > 1 else []
         lines.append(f"On {dataset or 'text that the reference wrote'}: {each.divergence}.")
         if costliest := sorted(each.layers, key=lambda layer: -layer.kl)[:LAYERS_SHOWN]:
-            total, width = sum(layer.kl for layer in each.layers), max(len(layer.name) for layer in costliest)
+            total = sum(layer.kl for layer in each.layers)
             lines.append(f"The costliest of {len(each.layers)} layers, whose estimates add up to KL {total:.4f}:")
-            lines += [f"{one.share:7.1%}  {one.kl:.5f}  {one.name:{width}}  {one.scheme}" for one in costliest]
+            rows = ([f"{one.share:.1%}", f"{one.kl:.5f}", one.name, one.scheme] for one in costliest)
+            lines.append(format_table(["Share", "KL", "Layer", "Scheme"], rows, left=("Layer", "Scheme")))
         parts.append("\n".join(lines))
     return "\n\n".join(parts)

@@ -16,11 +16,12 @@ from transformers import PreTrainedModel
 
 from ...configuration.int8_spec import Int8Spec
 from ...runtime.attach import attached
+from ...tables import format_table
 from ...weight import Rounding
 from .input_group import InputGroup, Level
 from .sensitivity import ModelCall, order_of_raising, recording, sensitivities
 
-ROW = "{:>5}  {:>6}  {:>7}  {:>9}  {:>5}  {:>10}  {:>7}  {}"
+TITLES = ("Trial", "Static", "Dynamic", "In blocks", "Float", "Score", "Seconds", "")
 COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)
 
 
@@ -37,13 +38,13 @@ class Tuner:
         self.model, self.groups, self.spec, self.dtype = model, groups, spec, dtype
         self.evaluate, self.calibrate = evaluate, calibrate
         self.lines: list[str] = []
+        self.rows: list[list[Any]] = []
         self.scores: list[float] = []
         self.calls: list[ModelCall] = []
 
     def tune(self) -> str:
         """Raises the groups' levels, and returns the table of trials. Raises ValueError if no trial passes."""
         self.start = time.monotonic()
-        self._say(ROW.format("Trial", "Static", "Dynamic", "In blocks", "Float", "Score", "Seconds", "").rstrip())
         with recording(self.model, self.calls):
             self.baseline, seconds = self._score(dict.fromkeys(self.groups))
         if not math.isfinite(self.baseline):
@@ -136,7 +137,9 @@ class Tuner:
     def _row(self, trial: str, levels: dict[InputGroup, Level], score: float, seconds: float, result: str) -> None:
         layers = Counter(level for group, level in levels.items() for _ in group.targets)
         layers[Rounding.ONCE] += layers[Rounding.NONE]
-        self._say(ROW.format(trial, *(layers[level] for level in COLUMNS), f"{score:.6g}", f"{seconds:.1f}", result))
+        self.rows.append([trial, *(layers[level] for level in COLUMNS), f"{score:11.6g}", f"{seconds:.1f}", result])
+        for line in format_table(TITLES, self.rows).splitlines()[len(self.lines) :]:  # Each as soon as it is known.
+            self._say(line)
 
     def _say(self, line: str) -> None:
         self.lines.append(line)

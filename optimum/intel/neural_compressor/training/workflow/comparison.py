@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...nn.layers import memory_footprint
+from ...tables import format_table
 from ..latency import time_batches
 from .task import Task
 
@@ -21,10 +22,7 @@ class Comparison:
     columns: dict[str, list[str]]
 
     def __str__(self) -> str:
-        table = [["", *self.models], *([title, *cells] for title, cells in self.columns.items())]
-        padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in table[1:]]
-        names = [name.ljust(max(map(len, table[0]))) for name in table[0]]
-        return "\n".join("   ".join(cells) for cells in zip(names, *padded, strict=True))
+        return format_table(["", *self.columns], zip(self.models, *self.columns.values(), strict=True))
 
 
 def compare(models: dict[str, Any], task: Task) -> Comparison:
