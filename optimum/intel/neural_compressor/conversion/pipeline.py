@@ -15,7 +15,7 @@ from ..nn.layers import run_experts_one_by_one
 from .checks import check_float_weights, check_some_left
 from .int8.stages import Int8Stages, ModelFunction
 from .model.probe import probe
-from .model.state import Snapshot, cast, give_own_config, relocate, undone_on_error
+from .model.state import Snapshot, cast, give_own_config, relocate, stop_rescaling, undone_on_error
 from .model.targets import Target, find_targets
 from .offload.device import DeviceOffload
 from .weight_only import WeightOnlyStages
@@ -71,6 +71,7 @@ def _prepare(model: nn.Module) -> None:
     model.eval()
     if isinstance(model, PreTrainedModel):
         give_own_config(model)
+        stop_rescaling(model)
     run_experts_one_by_one(model)
 
 

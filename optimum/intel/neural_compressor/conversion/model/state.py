@@ -34,6 +34,21 @@ def give_own_config(model: Any) -> None:
             module.config = copies.get(id(module.config), module.config)
 
 
+def stop_rescaling(model: nn.Module) -> None:
+    """RWKV's first run in eval mode divides weights in place, only to keep float16 from overflowing.
+
+    A packed weight can't be changed, and one that was saved divided would be divided again. The config must be its own.
+    """
+    for module in (module for module in model.modules() if hasattr(module, "layers_are_rescaled")):
+        config: Any = module.config
+        if module.layers_are_rescaled and 0 < config.rescale_every < config.num_hidden_layers:
+            raise ValueError(
+                f"{type(model).__name__} has been run, which rescaled its weights in place: "
+                "load it again, or load it with rescale_every=0."
+            )
+        config.rescale_every = 0
+
+
 def cast(model: nn.Module, dtype: torch.dtype, keep: set[int] | frozenset[int] = frozenset()) -> None:
     """Makes new parameters, where `model.to` would change the ones that a snapshot or another model holds.
 
@@ -59,19 +74,24 @@ def relocate(model: nn.Module, device: torch.device, keep: set[int] | frozenset[
 
 
 class Snapshot:
-    """Which tensors and config each module holds. No values are copied."""
+    """Which tensors, flags and config each module holds. No values are copied."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = [(m, type(m), dict(m._parameters), dict(m._buffers), m.training) for m in model.modules()]
+        self.modules = [(m, type(m), dict(m._parameters), dict(m._buffers), _flags(m)) for m in model.modules()]
         self.configs = {module: module.config for module in model.modules() if "config" in vars(module)}
 
     def restore(self) -> None:
-        for module, module_class, parameters, buffers, training in self.modules:
-            module.__class__, module.training = module_class, training
+        for module, module_class, parameters, buffers, flags in self.modules:
+            module.__class__ = module_class
+            vars(module).update(flags)
             module._parameters.update(parameters)
             module._buffers.update(buffers)
         for module, config in self.configs.items():
             module.config = config
+
+
+def _flags(module: nn.Module) -> dict[str, bool]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, bool)}
 
 
 @contextmanager
