@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
-from optimum.intel.neural_compressor.evaluation.memory import PeakMemory
+from optimum.intel.neural_compressor.evaluation.memory import watch_memory
 from optimum.intel.neural_compressor.evaluation.speed import measure_speed
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.nn.layers import install
@@ -44,7 +44,7 @@ def trainer(name: str, checkpointing: bool = False) -> tuple[Any, Callable[[torc
 
 
 def peak_bytes(name: str, checkpointing: bool, ids: torch.Tensor) -> tuple[int, int]:
-    with PeakMemory() as peak:
+    with watch_memory() as peak:
         model, step = trainer(name, checkpointing)
         step(ids)
         step(ids)  # The optimizer has its state now.

@@ -24,12 +24,13 @@ from .configuration.values import read_count
 from .configuration.weight_spec import WeightSpec
 from .conversion.checks import check_float_model, check_float_weights
 from .conversion.int8.batches import USUAL_SAMPLES, Batches
+from .conversion.model.probe import is_causal
 from .conversion.pipeline import as_reference, convert
 from .conversion.ranks import current_ranks
 from .conversion.request import Request, resolve
 from .conversion.resume.work_dir import resumable, scratch_folder
 from .data.sampling import as_dataset, hub_dataset, is_local, local_rows
-from .evaluation.quick_check import is_language_model, note_error
+from .evaluation.quick_check import note_error
 from .integrations.hf_quantizer import quantize_in_place
 from .integrations.saving import save_low_bit
 from .integrations.tasks import check_task
@@ -113,12 +114,9 @@ class INCQuantizer(OptimumQuantizer):
             request = self._with_text(request, calibration_dataset, batch_size)
         model = _copy_sharing_matrices(original)
         if isinstance(original, PreTrainedModel):
-            quantize = partial(
-                quantize_in_place, model, dtype=torch.float32, calibrate=calibrate, evaluate=self.eval_fn
-            )
-            _quantize_and_save(
-                request, save_directory, original.num_parameters(), quantize, lambda _: _copy_sharing_matrices(original)
-            )
+            options: dict[str, Any] = {"dtype": torch.float32, "calibrate": calibrate, "evaluate": self.eval_fn}
+            quantize, size = partial(quantize_in_place, model, **options), original.num_parameters()
+            _quantize_and_save(request, save_directory, size, quantize, lambda _: _copy_sharing_matrices(original))
         else:
             _quantize_and_save_module(request, save_directory, model, calibrate, self.eval_fn)
         self._quantized_model = model
@@ -199,7 +197,7 @@ def _quantize_and_save(
         with resumable(spec, folder, ranks) if isinstance(spec, WeightSpec) else nullcontext() as work_dir:
             model = quantize(request.using(work_dir=work_dir) if work_dir else request)
             save_low_bit(model, folder, is_main_process=ranks.rank == 0)
-        if ranks.rank == 0 and is_language_model(type(model), model.config):
+        if ranks.rank == 0 and is_causal(model):
             try:
                 note_error(model, as_reference(load_float(model)), model.hf_quantizer.tokenizer, folder)
             except Exception as error:  # The model is saved, and need not be one that can write from ids alone.

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig
 from optimum.intel.neural_compressor.conversion.methods.table import METHODS
 from optimum.intel.neural_compressor.conversion.offload import disk, hidden_states
-from optimum.intel.neural_compressor.conversion.resume.results import DiskOffloadedMatrix
+from optimum.intel.neural_compressor.kernels.matrix import FetchedMatrix
 from tests.tiny import logits_of, tiny_model, token_ids
 
 TEXT = {"dataset": token_ids(6, 16).tolist(), "seq_len": 16, "batch_size": 2}
@@ -49,9 +49,7 @@ def test_only_the_block_at_hand_is_in_memory(tmp_path, monkeypatch):
         maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if "states-" in line]
         spans = [[int(end, 16) for end in fields[0].split("-")] for fields in maps]
         assert all(any(a <= call.args[0].data_ptr() < b for a, b in spans) for call in block.calls)
-        assert [isinstance(each.mlp.up_proj.weight.matrices[0], DiskOffloadedMatrix) for each in seen] == [True] * len(
-            seen
-        )
+        assert [isinstance(each.mlp.up_proj.weight.matrices[0], FetchedMatrix) for each in seen] == [True] * len(seen)
         seen.append(block.module)
         return gptq(block, spec)
 

@@ -14,7 +14,7 @@ from torch import nn
 from ..algorithms.rtn import round_to_nearest
 from ..checkpoint.report import LayerRecord
 from ..configuration.weight_spec import Method, WeightSpec
-from ..kernels.matrix import Matrix
+from ..kernels.matrix import FetchedMatrix, Matrix
 from ..notices import say_once
 from ..weight import QuantizedWeight, Scheme
 from .calibration.block import Block, Solutions
@@ -29,9 +29,10 @@ from .model.state import float_parameters, replace_parameter, replaced_since
 from .model.targets import Target
 from .offload.heap import trim_heap
 from .ranks import Ranks
-from .resume.journal import Journal
-from .resume.results import BlockResult, DiskOffloadedMatrix, TargetResult
+from .resume.journal import Journal, Tensors
+from .resume.results import Result, make_entry, read_parameters, read_result
 
+Results = Iterable[tuple[Target, Result]]
 BlockMethod = Callable[[Block, WeightSpec], Solutions]
 WeightMethod = Callable[[torch.Tensor, Scheme, WeightSpec], QuantizedWeight]
 
@@ -75,15 +76,14 @@ class Blockwise:
                         self._offload(*list(done.items())[-1])
                     offload.start_block()
                     targets = done[f"block-{index}"] = calibrated[module]
-                    schemes = self._schemes_of(targets)
+                    schemes = {target: self.schemes[target] for target in targets}
                     block = Block(module, schemes, calls, self.ranks, shrinkage, self.dtype, folds.get(module, []))
                     self._finish(f"block-{index}", module, targets, partial(self._with_text, block, on_block))
         offload.stop_keeping()
         if self.offload_folder:
             trim_heap()
             for name, targets in done.items():
-                for finished in self._read(name, targets).targets:
-                    self._install(finished)
+                self._install_from(self.journal.load(name), targets)
 
     def _is_calibrated(self, target: Target) -> bool:
         # With 8 bits a head gains nothing, and a table has no inputs.
@@ -92,81 +92,72 @@ class Blockwise:
     def _is_narrow(self, target: Target) -> bool:
         return self.schemes[target].bits < 8
 
-    def _schemes_of(self, targets: list[Target]) -> dict[Target, Scheme]:
-        return {target: self.schemes[target] for target in targets}
-
-    def _read(self, name: str, targets: list[Target]) -> BlockResult:
-        return BlockResult.read(self.journal.load(name), self._schemes_of(targets))
-
-    def _finish(
-        self, name: str, module: nn.Module, targets: list[Target], work: Callable[[], Iterable[TargetResult]]
-    ) -> None:
+    def _finish(self, name: str, module: nn.Module, targets: list[Target], work: Callable[[], Results]) -> None:
         if self.journal.has(name):
             say_once(f"going on from the finished blocks in {self.journal.folder}.")
-            saved = self._read(name, targets)
-            for parameter_name, values in saved.parameters.items():
+            for parameter_name, values in read_parameters(entry := self.journal.load(name)).items():
                 replace_parameter(module, parameter_name, values.to(targets[0].device))
-            for finished in saved.targets:
-                self._install(finished)
+            self._install_from(entry, targets)
             self.bar.update(sum(target.weight.numel() for target in targets))
             return
-        before, done = float_parameters(module), []
-        for finished in work():
-            self._install(finished)
-            self.bar.update(finished.target.weight.numel())
-            done.append(finished)
+        before, results = float_parameters(module), {}
+        for target, result in work():
+            self._install(target, result)
+            self.bar.update(target.weight.numel())
+            results[target] = result
         if self.journal.folder:
-            self.journal.save(name, BlockResult(done, replaced_since(before, module)).tensors())
+            self.journal.save(name, make_entry(results, replaced_since(before, module)))
 
-    def _install(self, finished: TargetResult) -> None:
-        target, scheme = finished.target, self.schemes[finished.target]
-        self.hold(target, [target.pack_offloaded(weight, self.spec.rounding) for weight in finished.weights])
-        notes = [finished.note] if finished.note else []
+    def _install_from(self, entry: Tensors, targets: list[Target]) -> None:
+        for target in targets:
+            self._install(target, read_result(entry, target, self.schemes[target]))
+
+    def _install(self, target: Target, result: Result) -> None:
+        self.hold(target, [target.pack_offloaded(weight, self.spec.rounding) for weight in result.weights])
+        scheme, notes = self.schemes[target], [result.note] if result.note else []
         if not self.spec.max_bytes and (wanted := wanted_scheme(target, self.spec)) != scheme:
             notes.append(f"{wanted.group_size} does not divide {target.inputs} inputs")
-        self.records[target] = LayerRecord(target.name, str(scheme), finished.method, "; ".join(notes) or None)
+        self.records[target] = LayerRecord(target.name, str(scheme), result.method, "; ".join(notes) or None)
 
     def hold(self, target: Target, matrices: list[Matrix]) -> None:
         self.matrices[target] = matrices
         target.hold(matrices, torch.float32)
 
     def _offload(self, name: str, targets: list[Target]) -> None:
-        def fetch(target: Target, index: int) -> Matrix:
-            return target.pack(self._read(name, [target]).targets[0].weights[index], self.spec.rounding)
+        """Their weights wait in the journal. Only a model that runs a block more than once still calls them."""
+
+        def fetch(target: Target, expert: int) -> Matrix:
+            result = read_result(self.journal.load(name), target, self.schemes[target])
+            return target.pack(result.weights[expert], self.spec.rounding)
 
         for target in targets:
-            experts = range(len(target.observed))
-            self.hold(target, [DiskOffloadedMatrix(partial(fetch, target, i), target) for i in experts])
+            fetchers = (partial(fetch, target, expert) for expert in range(len(target.observed)))
+            self.hold(target, [FetchedMatrix(each, target.outputs, target.inputs, target.device) for each in fetchers])
 
-    def _without_text(self, targets: list[Target]) -> list[TargetResult]:
+    def _without_text(self, targets: list[Target]) -> Results:
         costs = [target.weight.numel() for target in targets]
-        results = self.ranks.share(targets, costs, self._quantize_without_text)
-        return [TargetResult(target, *result) for target, result in zip(targets, results, strict=True)]
+        return zip(targets, self.ranks.share(targets, costs, self._round), strict=True)
 
-    def _quantize_without_text(self, target: Target) -> tuple[list[QuantizedWeight], str, str | None]:
+    def _round(self, target: Target) -> Result:
         spec, scheme = self.spec, self.schemes[target]
         with naming(target):
             if target.outlying_inputs is not None or (target.is_embedding and not self._is_narrow(target)):
                 weight, name, note = round_embedding(target, scheme, spec.scale_dtype)
-                return [weight], name, note
+                return Result([weight], name, note)
             method = Method.RTN if spec.method.calibrates else spec.method
-            return [self.on_weight(values, scheme, spec) for values in target.floats()], str(method), None
+            return Result([self.on_weight(values, scheme, spec) for values in target.floats()], str(method), None)
 
-    def _with_text(self, block: Block, on_block: BlockMethod) -> Iterable[TargetResult]:
+    def _with_text(self, block: Block, on_block: BlockMethod) -> Results:
         # A head's inputs share a large mean, whose error only GPTQ cancels.
         has_head = any(target.is_head for target in block.schemes)
         method, on_block = (Method.GPTQ, gptq_block) if has_head else (self.spec.method, on_block)
         for target, solved in on_block(block, self.spec):
+            pairs = zip(solved, target.observed, strict=True)
             with naming(target):
-                weights = [
-                    weight or rtn(matrix.floats(), block.schemes[target], self.spec)
-                    for weight, matrix in zip(solved, target.observed, strict=True)
-                ]
-            missed = [str(index) for index, weight in enumerate(solved) if weight is None]
+                weights = [weight or rtn(matrix.floats(), block.schemes[target], self.spec) for weight, matrix in pairs]
+            missed, reason = [str(i) for i, weight in enumerate(solved) if weight is None], block.reasons.get(target)
             if len(missed) == len(solved):
-                yield TargetResult(
-                    target, weights, str(Method.RTN), block.reasons.get(target, "no calibration token reached it")
-                )
+                yield target, Result(weights, str(Method.RTN), reason or "no calibration token reached it")
             else:
                 note = f"no calibration token reached experts {', '.join(missed)}, which are rounded to nearest"
-                yield TargetResult(target, weights, str(method), note if missed else block.reasons.get(target))
+                yield target, Result(weights, str(method), note if missed else reason)

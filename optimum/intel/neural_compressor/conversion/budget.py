@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -61,12 +61,8 @@ class Budget:
 
     def choose(self, samples: list[torch.Tensor], ranks: Ranks, journal: Journal) -> dict[Target, Scheme]:
         chosen = journal.remember("schemes", lambda: self._allocate(samples, ranks))["options"].tolist()
-        options = (options[index] for options, index in zip(self.options, chosen, strict=True))
-        return {
-            target: scheme
-            for pair in zip(self.units, options, strict=True)
-            for target, scheme in zip(*pair, strict=True)
-        }
+        schemes = (options[index] for options, index in zip(self.options, chosen, strict=True))
+        return dict(zip(chain(*self.units), chain(*schemes), strict=True))
 
     def _options(self, unit: list[Target]) -> list[tuple[Scheme, ...]]:
         """Each has a scheme for every target of the unit."""
@@ -87,9 +83,8 @@ class Budget:
         return list(dict.fromkeys(options))
 
     def _bytes(self, target: Target, scheme: Scheme) -> int:
-        return len(target.observed) * weight_bytes(
-            target.names, scheme, target.outputs, target.inputs, self.spec.scale_dtype
-        )
+        each = weight_bytes(target.names, scheme, target.outputs, target.inputs, self.spec.scale_dtype)
+        return len(target.observed) * each
 
     def _allocate(self, samples: list[torch.Tensor], ranks: Ranks) -> Tensors:
         measured = self._measure(samples, ranks)
@@ -110,9 +105,8 @@ class Budget:
 
     def _measure(self, samples: list[torch.Tensor], ranks: Ranks) -> dict[Target, list[Sensitivity]]:
         assert self.spec.calibration
-        targets = [target for unit in self.units for target in unit]
-        measured = {target: [self._sensitivity(target) for _ in target.observed] for target in targets}
-        observers = dict(pair for target in targets for pair in zip(target.observed, measured[target], strict=True))
+        measured = {target: [self._sensitivity(target) for _ in target.observed] for target in chain(*self.units)}
+        observers = dict(pair for target in measured for pair in zip(target.observed, measured[target], strict=True))
         length = LAYER_WISE_WINDOW_TOKENS if self.spec.layer_wise else WINDOW_TOKENS
         windows = [sample[:length] for sample in samples[:: -(-len(samples) // WINDOWS)]]
         list(observe_gradients(self.model, windows, observers, ranks, self.spec.calibration.seed, "layer costs"))

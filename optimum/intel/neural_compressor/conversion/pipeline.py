@@ -15,7 +15,7 @@ from ..nn.layers import run_experts_one_by_one
 from .checks import check_float_weights, check_some_left
 from .int8.stages import Int8Stages, ModelFunction
 from .model.probe import probe
-from .model.state import Snapshot, cast, give_own_config, relocate, stop_rescaling, undone_on_error
+from .model.state import Snapshot, cast, give_own_config, stop_rescaling, undone_on_error
 from .model.targets import Target, find_targets
 from .offload.device import DeviceOffload
 from .weight_only import WeightOnlyStages
@@ -46,7 +46,7 @@ def convert(
         )
         _prepare(model)
         float_state = Snapshot(model)
-        inputs = _compute_in_float32(model, stages.targets, offload.device)
+        inputs = _probe_in_float32(model, stages.targets, offload.device)
         check_some_left(model, chosen := [target for target in stages.targets if not target.why_float])
         for target in stages.targets:
             target.release(torch.float32) if target.why_float else target.observe()
@@ -62,7 +62,7 @@ def as_reference(model: Any) -> Any:
     """Makes a float model compute as it does in calibration. Its weights may still be in their files."""
     _prepare(model)
     if model.device.type in ("cpu", "meta"):
-        _compute_in_float32(model, find_targets(model), CPU)
+        _probe_in_float32(model, find_targets(model), CPU)
     return model
 
 
@@ -75,11 +75,7 @@ def _prepare(model: nn.Module) -> None:
     run_experts_one_by_one(model)
 
 
-def _compute_in_float32(model: nn.Module, targets: list[Target], device: torch.device) -> dict[str, Any] | None:
-    """16-bit arithmetic is slow on most CPUs, and coarse. A target is widened only while it is in use.
-
-    Returns the inputs of the probe.
-    """
-    cast(model, torch.float32, keep=(weights := {id(target.weight) for target in targets}))
-    relocate(model, device, keep=weights)
+def _probe_in_float32(model: nn.Module, targets: list[Target], device: torch.device) -> dict[str, Any] | None:
+    """16-bit arithmetic is slow on most CPUs, and coarse. A target is widened only while it is in use."""
+    cast(model, torch.float32, device, keep={id(target.weight) for target in targets})
     return probe(model, targets)

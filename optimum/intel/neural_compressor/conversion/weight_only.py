@@ -18,8 +18,7 @@ from .model.state import cast, float_parameters, replace_parameter, replaced_sin
 from .model.targets import Target, find_targets
 from .offload.device import DeviceOffload
 from .ranks import current_ranks
-from .resume.fingerprint import fingerprint
-from .resume.journal import Journal
+from .resume.journal import Journal, fingerprint
 from .resume.work_dir import scratch_folder
 
 
@@ -77,8 +76,7 @@ class WeightOnlyStages:
                 target.settle(matrices)
             elif target.weight.is_meta:
                 target.release(target.weight.dtype, target.offload.home)
-        if self.dtype:
-            cast(self.model, self.dtype)
+        cast(self.model, self.dtype)
         for name, values in self.changed.items():
             replace_parameter(self.model, name, values.to(self.model.get_parameter(name)))
         return self.blockwise.records

@@ -1,7 +1,9 @@
 """Peak memory."""
 
 import threading
-from types import TracebackType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -11,43 +13,27 @@ from ..kernels.devices import CPU
 INTERVAL_SECONDS = 0.005
 
 
-def watch_memory(device: torch.device) -> "PeakMemory | PeakGpuMemory":
-    return PeakMemory() if device == CPU else PeakGpuMemory(device)
+@contextmanager
+def watch_memory(device: torch.device = CPU) -> Iterator[SimpleNamespace]:
+    """Its `bytes` are how far resident memory, or that of torch's tensors on a GPU, rose. Time nothing meanwhile."""
+    peak = SimpleNamespace(bytes=0)
+    if device != CPU:
+        (module := torch.get_device_module(device)).init()
+        module.reset_peak_memory_stats(device)
+        start = module.memory_allocated(device)
+        yield peak
+        peak.bytes = module.max_memory_allocated(device) - start
+        return
+    process, ended = psutil.Process(), threading.Event()
 
+    def poll(start: int, is_last: bool = False) -> None:
+        while not is_last:
+            is_last = ended.wait(INTERVAL_SECONDS)
+            peak.bytes = max(peak.bytes, process.memory_info().rss - start)
 
-class PeakGpuMemory:
-    """How far the bytes of torch's tensors on a GPU rise inside a `with` block."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, torch.get_device_module(device)
-
-    def __enter__(self) -> "PeakGpuMemory":
-        self._module.init()
-        self._module.reset_peak_memory_stats(self._device)
-        self._start, self.bytes = self._module.memory_allocated(self._device), 0
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.bytes = self._module.max_memory_allocated(self._device) - self._start
-
-
-class PeakMemory:
-    """Watches how far resident memory rises inside a `with` block. It takes a little time, so time nothing there."""
-
-    def __enter__(self) -> "PeakMemory":
-        self._process, self._done = psutil.Process(), threading.Event()
-        self._start = self._process.memory_info().rss
-        self.bytes = 0
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._done.set()
-        self._thread.join()
-
-    def _watch(self) -> None:
-        done = False
-        while not done:
-            done = self._done.wait(INTERVAL_SECONDS)
-            self.bytes = max(self.bytes, self._process.memory_info().rss - self._start)
+    (thread := threading.Thread(target=poll, args=[process.memory_info().rss], daemon=True)).start()
+    try:
+        yield peak
+    finally:
+        ended.set()
+        thread.join()

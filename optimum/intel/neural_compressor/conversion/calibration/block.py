@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import nn
@@ -67,11 +68,8 @@ class Block:
     ) -> Solutions:
         """`quantize` gives a weight for each user of the inputs."""
         results = self.ranks.share(gathered, [inputs.work for inputs in gathered], quantize)
-        solved = {
-            matrix: weight
-            for inputs, weights in zip(gathered, results, strict=True)
-            for (_, matrix), weight in zip(inputs.users, weights, strict=True)
-        }
+        matrices = (matrix for inputs in gathered for _, matrix in inputs.users)
+        solved = dict(zip(matrices, chain(*results), strict=True))
         for target in targets:
             yield target, [solved.get(matrix) for matrix in target.observed]
 

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
+from ...nn.layers import find_holder
 from ..model.probe import run
 from ..model.targets import Target
 from ..offload.hidden_states import HiddenStateOffload
@@ -44,13 +45,10 @@ class BlockCall:
     batch: Batch
     on_disk: HiddenStateOffload | None
 
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For one use. Some blocks add to their input in place, and some models keep a cache even when told not to."""
-        args = tuple(arg.clone() if isinstance(arg, torch.Tensor) else _own_cache(arg) for arg in self.args)
-        return args, {name: _own_cache(value) for name, value in self.kwargs.items()}
-
     def __call__(self) -> Any:
-        args, kwargs = self.arguments()
+        # Some blocks add to their input in place, and some models keep a cache even when told not to.
+        args = [arg.clone() if isinstance(arg, torch.Tensor) else _own_cache(arg) for arg in self.args]
+        kwargs = {name: _own_cache(value) for name, value in self.kwargs.items()}
         try:
             return self.block(*args, **kwargs)
         finally:
@@ -64,9 +62,7 @@ def group_by_block(model: nn.Module, targets: Iterable[Target]) -> dict[nn.Modul
     for target in targets:
         module = model
         # A tied head is calibrated as the head.
-        name = min(
-            target.names, key=lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-        )
+        name = min(target.names, key=lambda name: isinstance(find_holder(model, name)[0], nn.Embedding))
         for step in name.split(".")[:-1]:
             parent, module = module, module.get_submodule(step)
             if isinstance(parent, nn.ModuleList) and not isinstance(module, nn.ModuleList):

@@ -16,7 +16,7 @@ from ...runtime.attach import attached
 from ...weight import Rounding, Scheme
 from ..checks import naming
 from ..model.dummy_inputs import text_inputs
-from ..model.probe import reads_text
+from ..model.probe import is_causal
 from ..model.targets import Target
 from ..offload.heap import trim_heap
 from ..ranks import Ranks
@@ -41,11 +41,11 @@ def read_samples(model: Any, spec: WeightSpec) -> list[torch.Tensor]:
     if not (calibration := spec.calibration):
         return []
     cure = "leave max_size out" if spec.max_bytes else "use the method rtn"
-    if not reads_text(model):
+    if model.main_input_name != "input_ids":
         needs = "max_size" if spec.max_bytes else spec.method
         raise ValueError(f"{needs} calibrates on text, which {type(model).__name__} does not read: {cure}.")
     if calibration.dataset is None:
-        if not model.can_generate() or model.config.is_encoder_decoder:
+        if not is_causal(model):
             raise ValueError(f"{type(model).__name__} can't write its own calibration text: give a dataset, or {cure}.")
         return []
     length = sample_length(model, calibration)

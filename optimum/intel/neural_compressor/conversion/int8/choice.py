@@ -1,13 +1,12 @@
 """The levels that each layer may take, by its kind and by what the user has said."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from ...configuration.int8_spec import DEFAULT_ALPHAS, Int8Spec
 from ...configuration.op_rules import LayerSettings, resolve
 from ...weight import Rounding
+from ..model.probe import is_causal
 from ..model.targets import Target
 from .input_group import InputGroup, Level
 
@@ -17,22 +16,17 @@ FEWEST_OUTPUTS = 16
 TOLERANCES = {Rounding.STATIC: 2e-3, Rounding.TOKEN: 1e-2}
 
 
-def is_causal(model: Any) -> bool:
-    writes = hasattr(model, "can_generate") and model.can_generate()
-    return writes and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+def layer_settings(model: nn.Module, targets: list[Target], spec: Int8Spec) -> dict[Target, LayerSettings]:
+    return resolve(spec.rules, model, {each: [name.rpartition(".")[0] for name in each.names] for each in targets})
 
 
-def read_settings(model: nn.Module, targets: list[Target], spec: Int8Spec) -> dict[Target, LayerSettings]:
-    """Also marks the layers that stay float."""
-    layers = {target: [name.rpartition(".")[0] for name in target.names] for target in targets}
-    settings = resolve(spec.rules, model, layers)
-    for target in targets:
+def mark_float(model: nn.Module, settings: dict[Target, LayerSettings]) -> None:
+    for target in settings:
         is_task_head = target.outputs < FEWEST_OUTPUTS and not (target.is_table or target.stacked or is_causal(model))
         if settings[target].stays_float:
             target.why_float = "op_type_dict or op_name_dict leaves it float"
         elif is_task_head and not (target.why_float or settings[target].weight.dtype):
             target.why_float = f"it has fewer than {FEWEST_OUTPUTS} outputs"
-    return settings
 
 
 def make_group(target: Target, settings: LayerSettings, spec: Int8Spec, static: bool, causal: bool) -> InputGroup:
@@ -48,9 +42,8 @@ def make_group(target: Target, settings: LayerSettings, spec: Int8Spec, static: 
         if target.window:
             raise ValueError(f"{target.name} is a convolution, which can't have int8 weights and fp32 activations.")
         ladder = [Rounding.NONE, None]
-    group = InputGroup(
-        target, settings, ladder, torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
-    )
+    scale_dtype = torch.float32 if ladder[0] == Rounding.STATIC or not causal else torch.float16
+    group = InputGroup(target, settings, ladder, scale_dtype)
     if spec.alphas or (spec.alphas is None and (static or target.window)):
         group.alphas = spec.alphas or (None, *DEFAULT_ALPHAS)
     return group

@@ -133,10 +133,8 @@ class InputGroup:
                 target.release(dtype or target.weight.dtype)
                 continue
             with naming(target):
-                matrices = [
-                    target.pack(self._rounded(values, scales.to(target.device)), level) for values in target.floats()
-                ]
-            target.hold(matrices, dtype or target.weight.dtype)
+                weights = (self._rounded(values, scales.to(target.device)) for values in target.floats())
+                target.hold([target.pack(weight, level) for weight in weights], dtype or target.weight.dtype)
         self._installed = (level,)
 
     @property
@@ -145,19 +143,15 @@ class InputGroup:
 
     def _rounded(self, values: torch.Tensor, scales: InputScales) -> QuantizedWeight:
         if scales.multipliers is not None:
-            scales = replace(
-                scales, multipliers=(for_each_tap := scales.multipliers.repeat(values.shape[1] // self.width))
-            )
-            values = values / for_each_tap
-        if self.settings.weight.granularity != "per_tensor":
-            return replace(round_to_nearest(values, self.scheme, self.scale_dtype), input_scales=scales)
-        whole: Any = round_to_nearest(values.reshape(1, -1), self.scheme, self.scale_dtype)
-        grid: Any = (
-            None if part is None else part.repeat(len(values), 1) for part in (whole.scales, whole.zero_points)
-        )
-        return replace(
-            QuantizedWeight.from_codes(self.scheme, whole.codes().view(values.shape), *grid), input_scales=scales
-        )
+            for_each_tap = scales.multipliers.repeat(values.shape[1] // self.width)
+            scales, values = replace(scales, multipliers=for_each_tap), values / for_each_tap
+        is_per_tensor = self.settings.weight.granularity == "per_tensor"
+        weight = round_to_nearest(values.reshape(1, -1) if is_per_tensor else values, self.scheme, self.scale_dtype)
+        if is_per_tensor:
+            parts = weight.scales, weight.zero_points
+            grid: Any = (None if part is None else part.repeat(len(values), 1) for part in parts)
+            weight = QuantizedWeight.from_codes(self.scheme, weight.codes().view(values.shape), *grid)
+        return replace(weight, input_scales=scales)
 
     def record(self, target: Target) -> LayerRecord:
         if (level := self.level) is None:

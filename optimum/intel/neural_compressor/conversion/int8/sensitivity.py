@@ -1,7 +1,7 @@
 """How much each group's rounding harms the model, and so the order in which tuning raises them."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -30,11 +30,8 @@ def recording(model: nn.Module, calls: list[ModelCall], stop: bool = False) -> I
         elif kwargs.get("encoder_outputs") is None and not any(isinstance(value, Cache) for value in kwargs.values()):
             calls.append((args, dict(kwargs)))
 
-    with model.register_forward_pre_hook(keep, with_kwargs=True):
-        try:
-            yield
-        except _EnoughError:
-            return
+    with model.register_forward_pre_hook(keep, with_kwargs=True), suppress(_EnoughError):
+        yield
 
 
 def sensitivities(

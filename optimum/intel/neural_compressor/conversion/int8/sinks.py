@@ -90,9 +90,8 @@ def _norms(model: Any, targets: list[Target], inputs: dict[str, Any], noise: flo
     for target in targets:
         target.observed[0].on_input = partial(note, target)
         if noise:
-            target.observed[0].column_scales = (1 + noise * torch.randn(target.inputs, generator=generator)).to(
-                target.device
-            )
+            scales = 1 + noise * torch.randn(target.inputs, generator=generator)
+            target.observed[0].column_scales = scales.to(target.device)
     try:
         model(**inputs)
     finally:

@@ -13,10 +13,11 @@ from ...configuration.criteria import AccuracyCriterion, TuningCriterion
 from ...configuration.int8_spec import Int8Spec
 from ...weight import Rounding
 from ..checks import check_some_left
-from ..model.state import cast, relocate
+from ..model.probe import is_causal
+from ..model.state import cast
 from ..model.targets import Target, find_targets
 from ..offload.device import DeviceOffload
-from .choice import avoid_ruin, is_causal, make_group, read_settings
+from .choice import avoid_ruin, layer_settings, make_group, mark_float
 from .input_group import InputGroup
 from .observe import observe
 from .sinks import spare_unstable_sinks
@@ -40,7 +41,8 @@ class Int8Stages:
         self.model, self.spec, self.offload, self.report, self.dtype = model, spec, offload, report, dtype
         self.run_data, self.evaluate = calibrate, evaluate
         self.targets = find_targets(model, not is_causal(model), offload)
-        self.settings = read_settings(model, self.targets, spec)
+        self.settings = layer_settings(model, self.targets, spec)
+        mark_float(model, self.settings)
 
     def calibrate(self, chosen: list[Target], inputs: dict[str, Any] | None) -> None:
         model, spec, causal = self.model, self.spec, is_causal(self.model)
@@ -61,14 +63,12 @@ class Int8Stages:
     def install(self) -> dict[Target, LayerRecord]:
         model, groups, dtype = self.model, self.groups, self.dtype
         weights = {id(target.weight) for group in groups for target in group.targets}
-        if dtype:
-            cast(model, dtype, keep=weights)
+        cast(model, dtype, self.offload.device if self.evaluate else None, keep=weights)
         if self.evaluate:
-            relocate(model, self.offload.device, keep=weights)
             self.report.trials = Tuner(model, groups, self.spec, self.evaluate, self.run_data, dtype).tune()
         for group in groups:
             group.install(group.level, dtype)
-        relocate(model, self.offload.home)
+        cast(model, None, self.offload.home)
         self.report.calibration_samples = getattr(self.run_data, "samples", 0)
         return {target: group.record(target) for group in groups for target in group.targets}
 

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,22 +26,17 @@ TITLES = ("Trial", "Static", "Dynamic", "In blocks", "Float", "Score", "Seconds"
 COLUMNS = (Rounding.STATIC, Rounding.TOKEN, Rounding.ONCE, None)
 
 
+@dataclass
 class Tuner:
-    def __init__(
-        self,
-        model: nn.Module,
-        groups: list[InputGroup],
-        spec: Int8Spec,
-        evaluate: Callable[[Any], Any],
-        calibrate: Callable[[Any], Any] | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        self.model, self.groups, self.spec, self.dtype = model, groups, spec, dtype
-        self.evaluate, self.calibrate = evaluate, calibrate
-        self.lines: list[str] = []
-        self.rows: list[list[Any]] = []
-        self.scores: list[float] = []
-        self.calls: list[ModelCall] = []
+    model: nn.Module
+    groups: list[InputGroup]
+    spec: Int8Spec
+    evaluate: Callable[[Any], Any]
+    calibrate: Callable[[Any], Any] | None
+    dtype: torch.dtype | None
+    rows: list[list[Any]] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    calls: list[ModelCall] = field(default_factory=list)
 
     def tune(self) -> str:
         """Raises the groups' levels, and returns the table of trials. Raises ValueError if no trial passes."""
@@ -62,8 +58,8 @@ class Tuner:
             )
         for group in steps:
             group.raise_level("tuning raised its precision")
-        self._say(f"Trial {self.kept} is kept.")
-        return "\n".join(self.lines)
+        print(outcome := f"Trial {self.kept} is kept.", flush=True)
+        return f"{format_table(TITLES, self.rows)}\n{outcome}"
 
     def _search(self) -> list[InputGroup] | None:
         failed = -1  # The most steps that are known to fall short.
@@ -138,9 +134,5 @@ class Tuner:
         layers = Counter(level for group, level in levels.items() for _ in group.targets)
         layers[Rounding.ONCE] += layers[Rounding.NONE]
         self.rows.append([trial, *(layers[level] for level in COLUMNS), f"{score:11.6g}", f"{seconds:.1f}", result])
-        for line in format_table(TITLES, self.rows).splitlines()[len(self.lines) :]:  # Each as soon as it is known.
-            self._say(line)
-
-    def _say(self, line: str) -> None:
-        self.lines.append(line)
-        print(line, flush=True)
+        lines = format_table(TITLES, self.rows).splitlines()
+        print(*lines[-1:] if len(self.rows) > 1 else lines, sep="\n", flush=True)  # Each as soon as it is known.

@@ -33,9 +33,7 @@ def autoround(block: Block, spec: WeightSpec) -> Solutions:
     untuned_error = _error(block, expected, nearest)
     reached = _tune(block, spec, expected, roundings, untuned_error) if untuned_error > 0 else set()
     tuned = {target: [one.result() if one in reached else None for one in roundings[target]] for target in roundings}
-    whole = {
-        target: [one or plain for one, plain in zip(tuned[target], nearest[target], strict=True)] for target in tuned
-    }
+    whole = {key: [one or plain for one, plain in zip(tuned[key], nearest[key], strict=True)] for key in tuned}
     if _error(block, expected, whole) < untuned_error:
         solved = tuned
     elif block.ranks.total(len(block.calls)):

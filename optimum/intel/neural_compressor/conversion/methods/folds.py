@@ -5,6 +5,7 @@ They are found by trying: each candidate is given random scales, and kept if its
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ..ranks import Ranks
 TOLERANCE = 2e-3
 
 
+@dataclass(eq=False)
 class Fold:
     """The inputs of `users` shrink by scales that the columns of their weights take up.
 
@@ -28,19 +30,17 @@ class Fold:
     A norm multiplies by `offset + weight`.
     """
 
-    def __init__(
-        self,
-        users: list[Target],
-        channels: torch.Tensor,
-        module: Any,
-        source: Target | None = None,
-        first: int = 0,
-        offset: float = 0,
-    ) -> None:
-        self.users, self.channels, self.module, self.source = users, channels.to(users[0].device), module, source
-        self.first, self.offset, self.size = first, offset, int(channels.max()) + 1
-        names = ["bias"] if source else ["weight", "bias"]
-        self.originals = {name: value for name in names if (value := module._parameters.get(name)) is not None}
+    users: list[Target]
+    channels: torch.Tensor
+    module: Any
+    source: Target | None = None
+    first: int = 0
+    offset: float = 0
+
+    def __post_init__(self) -> None:
+        self.channels, self.size = self.channels.to(self.users[0].device), int(self.channels.max()) + 1
+        names = ["bias"] if self.source else ["weight", "bias"]
+        self.originals = {name: value for name in names if (value := self.module._parameters.get(name)) is not None}
 
     def exact_in(self, dtype: torch.dtype, scales: torch.Tensor) -> torch.Tensor:
         """Nearly the same scales, for which the norm's new weight loses nothing when it is stored as `dtype`."""
@@ -86,9 +86,7 @@ def find_folds(model: Any, blocks: dict[nn.Module, list[Target]]) -> dict[nn.Mod
 
 
 def _block_folds(call: BlockCall, targets: list[Target], config: Any) -> list[Fold]:
-    targets = [
-        target for target in targets if not target.stacked and not target.is_embedding and len(target.holders) == 1
-    ]
+    targets = [each for each in targets if not (each.stacked or each.is_embedding) and len(each.holders) == 1]
     if not targets:
         return []
     given: dict[Target, torch.Tensor] = {}

@@ -9,9 +9,9 @@ from ...algorithms.autoround import import_auto_round
 from ...algorithms.hqq import hqq
 from ...configuration.weight_spec import Method, WeightSpec
 from ..blockwise import BlockMethod, Blockwise, WeightMethod, rtn
+from ..model.probe import is_causal
 from .autoround import autoround
-from .best.model import best_model
-from .best.solver import best_block
+from .best.solver import best_block, best_model
 from .gptq import gptq_block
 from .scaling import awq, teq
 
@@ -50,5 +50,5 @@ def check_method(model: Any, spec: WeightSpec) -> None:
     if is_inference and (spec.max_bytes or row.needs_gradients):
         needs = "max_size" if spec.max_bytes else method
         raise ValueError(f"{needs} needs gradients: load and quantize the model outside torch.inference_mode().")
-    if row.is_causal_only and (not model.can_generate() or model.config.is_encoder_decoder):
+    if row.is_causal_only and not is_causal(model):
         raise ValueError(f"{method} is for causal language models, not {type(model).__name__}: use gptq.")

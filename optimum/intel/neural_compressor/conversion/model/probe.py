@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
+from ...evaluation.quick_check import is_language_model
 from ...nn.observed import ObservedMatrix
 from ...notices import say_once
 from .dummy_inputs import MEDIA, dummy_inputs, text_inputs
@@ -15,8 +16,8 @@ from .targets import Target
 HEAD_TOLERANCE = 0.005
 
 
-def reads_text(model: Any) -> bool:
-    return model.main_input_name == "input_ids"
+def is_causal(model: Any) -> bool:
+    return is_language_model(type(model), getattr(model, "config", None))
 
 
 def run(model: Any, ids: torch.Tensor) -> Any:

@@ -1,7 +1,7 @@
 """Changing a model in ways that can be undone."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,49 +49,37 @@ def stop_rescaling(model: nn.Module) -> None:
         config.rescale_every = 0
 
 
-def cast(model: nn.Module, dtype: torch.dtype, keep: set[int] | frozenset[int] = frozenset()) -> None:
+def cast(
+    model: nn.Module, dtype: torch.dtype | None, device: torch.device | None = None, keep: Container[int] = ()
+) -> None:
     """Makes new parameters, where `model.to` would change the ones that a snapshot or another model holds.
 
-    Buffers are only ever widened: rotary frequencies need their digits.
+    `keep` has the ids of those to leave. Buffers are only ever widened: rotary frequencies need their digits.
     """
-    for parameter, names in parameters_with_names(model):
-        if parameter.is_floating_point() and parameter.dtype != dtype and id(parameter) not in keep:
-            cast = nn.Parameter(parameter.to(dtype), parameter.requires_grad)
-            set_tied(model, names, cast)
+    for old, names in parameters_with_names(model):
+        new_dtype, new_device = (old.is_floating_point() and dtype) or old.dtype, device or old.device
+        if id(old) not in keep and (new_dtype, new_device) != (old.dtype, old.device):
+            set_tied(model, names, nn.Parameter(old.to(new_device, new_dtype), old.requires_grad))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if buffer.is_floating_point() and dtype == torch.float32:
-            setattr(*find_holder(model, name), buffer.float())
-
-
-def relocate(model: nn.Module, device: torch.device, keep: set[int] | frozenset[int] = frozenset()) -> None:
-    """As `cast`, but to a device."""
-    for parameter, names in parameters_with_names(model):
-        if parameter.device != device and id(parameter) not in keep:
-            moved = nn.Parameter(parameter.to(device), parameter.requires_grad)
-            set_tied(model, names, moved)
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        setattr(*find_holder(model, name), buffer.to(device))
+        widens = buffer.is_floating_point() and dtype == torch.float32
+        setattr(*find_holder(model, name), buffer.to(device, dtype if widens else None))
 
 
 class Snapshot:
     """Which tensors, flags and config each module holds. No values are copied."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = [(m, type(m), dict(m._parameters), dict(m._buffers), _flags(m)) for m in model.modules()]
-        self.configs = {module: module.config for module in model.modules() if "config" in vars(module)}
+        self.modules = []
+        for module in model.modules():
+            plain = {name: value for name, value in vars(module).items() if name == "config" or type(value) is bool}
+            self.modules.append((module, type(module), plain, dict(module._parameters), dict(module._buffers)))
 
     def restore(self) -> None:
-        for module, module_class, parameters, buffers, flags in self.modules:
+        for module, module_class, plain, parameters, buffers in self.modules:
             module.__class__ = module_class
-            vars(module).update(flags)
+            vars(module).update(plain)
             module._parameters.update(parameters)
             module._buffers.update(buffers)
-        for module, config in self.configs.items():
-            module.config = config
-
-
-def _flags(module: nn.Module) -> dict[str, bool]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, bool)}
 
 
 @contextmanager

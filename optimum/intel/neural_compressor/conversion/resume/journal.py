@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,7 +15,9 @@ from safetensors.torch import save_file
 from xxhash import xxh3_64_hexdigest
 
 from ...atomic import PREFIX, check_room, replacing_file
+from ...configuration.weight_spec import WeightSpec
 from ...notices import logger
+from ..model.targets import values_of
 from ..ranks import Ranks
 
 SETTINGS_FILE = "inc_unfinished.json"
@@ -96,6 +100,25 @@ def _checksum(tensors: Tensors) -> dict[str, str]:
     """A wrong byte would go into the saved model unseen."""
     total = 0
     for name, tensor in sorted(tensors.items()):
-        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data, total)
+        total = _crc([tensor], zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total))
     return {"crc32": str(total)}
+
+
+def fingerprint(model: Any, spec: WeightSpec, samples: list[torch.Tensor], ranks: Ranks) -> dict[str, str]:
+    """All that decides the result, so that a run goes on only from its own entries. It holds no text or path."""
+    calibration = spec.calibration and replace(spec.calibration, dataset=None, column=None)
+    plain = asdict(replace(spec, calibration=calibration, tokenizer=None, work_dir=None, layer_wise=None))
+    del plain["device"]
+    config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+    return {name.replace("_", " "): str(value) for name, value in plain.items()} | {
+        "the model's weights": str(_crc(map(values_of, model.parameters()))),
+        "the model's config": str(zlib.crc32(json.dumps(config, sort_keys=True, default=str).encode())),
+        "the dataset": str(_crc(samples)),
+        "the number of processes": str(ranks.size),
+    }
+
+
+def _crc(tensors: Iterable[torch.Tensor], total: int = 0) -> int:
+    for tensor in tensors:
+        total = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy().data, total)
+    return total

@@ -1,13 +1,11 @@
 """A finished block, in the form that the journal keeps."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ...checkpoint.tensors import from_tensors, to_tensors
-from ...kernels.matrix import FetchedMatrix, Matrix
 from ...weight import QuantizedWeight, Scheme
 from ..model.targets import Target
 from .journal import Tensors
@@ -15,49 +13,29 @@ from .journal import Tensors
 PARAMETER = "parameter/"
 
 
-@dataclass
-class TargetResult:
-    target: Target
-    weights: list[QuantizedWeight]
+class Result(NamedTuple):
+    weights: list[QuantizedWeight]  # One for each expert.
     method: str
     note: str | None
 
 
-@dataclass
-class BlockResult:
-    targets: list[TargetResult]
-    parameters: Tensors  # The norms and biases that scales were folded into, by their names in the block.
-
-    def tensors(self) -> Tensors:
-        tensors = {PARAMETER + name: values for name, values in self.parameters.items()}
-        for finished in self.targets:
-            facts = json.dumps([finished.method, finished.note]).encode()
-            tensors[f"{finished.target.name}/facts"] = torch.tensor(list(facts), dtype=torch.uint8)
-            for index, weight in enumerate(finished.weights):
-                tensors |= {f"{finished.target.name}/{index}/{name}": part for name, part in to_tensors(weight).items()}
-        return tensors
-
-    @classmethod
-    def read(cls, tensors: Tensors, schemes: dict[Target, Scheme]) -> "BlockResult":
-        def weight(target: Target, index: int) -> QuantizedWeight:
-            prefix = f"{target.name}/{index}/"
-            return from_tensors(lambda name: tensors[prefix + name], schemes[target], target.outputs, target.inputs)
-
-        targets = [
-            TargetResult(
-                target,
-                [weight(target, index) for index in range(len(target.observed))],
-                *json.loads(bytes(tensors[f"{target.name}/facts"].tolist())),
-            )
-            for target in schemes
-        ]
-        return cls(
-            targets, {name.removeprefix(PARAMETER): tensors[name] for name in tensors if name.startswith(PARAMETER)}
-        )
+def make_entry(results: dict[Target, Result], parameters: Tensors) -> Tensors:
+    """`parameters` are the norms and biases that scales were folded into, by their names in the block."""
+    entry = {PARAMETER + name: values for name, values in parameters.items()}
+    for target, (weights, *facts) in results.items():
+        entry[f"{target.name}/facts"] = torch.tensor(list(json.dumps(facts).encode()), dtype=torch.uint8)
+        for index, weight in enumerate(weights):
+            entry |= {f"{target.name}/{index}/{name}": part for name, part in to_tensors(weight).items()}
+    return entry
 
 
-class DiskOffloadedMatrix(FetchedMatrix):
-    """A finished weight that waits on disk. Only a model that runs a block more than once still calls it."""
+def read_parameters(entry: Tensors) -> Tensors:
+    return {name.removeprefix(PARAMETER): values for name, values in entry.items() if name.startswith(PARAMETER)}
 
-    def __init__(self, fetch: Callable[[], Matrix], target: Target) -> None:
-        super().__init__(fetch, target.outputs, target.inputs, target.device)
+
+def read_result(entry: Tensors, target: Target, scheme: Scheme) -> Result:
+    def weight(index: int) -> QuantizedWeight:
+        return from_tensors(lambda name: entry[f"{target.name}/{index}/{name}"], scheme, target.outputs, target.inputs)
+
+    facts = json.loads(bytes(entry[f"{target.name}/facts"].tolist()))
+    return Result(list(map(weight, range(len(target.observed)))), *facts)

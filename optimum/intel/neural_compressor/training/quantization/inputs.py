@@ -96,9 +96,8 @@ def update_ranges(rounders: list[InputRounder]) -> None:
         return
     unseen = torch.full((2,), -math.inf)
     own = torch.stack([unseen if rounder.seen is None else rounder.seen.cpu() for rounder in rounders])
-    for rounder, (below, above) in zip(
-        rounders, torch.stack(current_ranks().gather(own)).amax(0).tolist(), strict=True
-    ):
+    extremes = torch.stack(current_ranks().gather(own)).amax(0).tolist()
+    for rounder, (below, above) in zip(rounders, extremes, strict=True):
         rounder.seen = None
         if math.isfinite(below + above):  # Not so if the layer was not reached, or if float16 overflowed.
             rounder.low += MOMENTUM * (-below - rounder.low)

@@ -68,13 +68,8 @@ class TrainedLayer:
         target.observe()
         floats = [values if scales.multipliers is None else values / scales.multipliers for values in target.floats()]
         weights = [replace(weight, input_scales=scales) for weight in rounder.quantize(floats)]
-        target.hold(
-            [
-                pack(weight, rounding=rounding, is_table=target.is_table, convolves=self.is_convolution)
-                for weight in weights
-            ],
-            dtype,
-        )
+        kind = {"is_table": target.is_table, "convolves": self.is_convolution}
+        target.hold([pack(weight, rounding=rounding, **kind) for weight in weights], dtype)
         scheme = f"{rounder.scheme}, {WORDS[rounding]}" if self.inputs else self.record.scheme
         return replace(self.record, scheme=scheme, method=METHOD)
 

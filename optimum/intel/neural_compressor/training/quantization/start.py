@@ -10,9 +10,9 @@ from accelerate.utils import send_to_device
 
 from ...checkpoint.report import Report
 from ...configuration.int8_spec import Int8Spec
-from ...configuration.op_rules import resolve
 from ...configuration.weight_spec import Method, WeightSpec
 from ...conversion.int8.batches import USUAL_SAMPLES
+from ...conversion.int8.choice import layer_settings
 from ...conversion.model.state import Snapshot, float_parameters
 from ...conversion.model.targets import Target, find_targets
 from ...conversion.pipeline import convert
@@ -33,14 +33,11 @@ def start_int8(model: Any, spec: Int8Spec, run: TrainingRun, observation: Observ
             module(**send_to_device(batch, next(module.parameters()).device))
 
     packed, report = _try(model, lambda: convert(model, spec, calibrate if spec.static else None))
-    settings = resolve(
-        spec.rules, model, {target: [name.rpartition(".")[0] for name in target.names] for target in packed}
-    )
+    settings = layer_settings(model, list(packed), spec)
     layers, records = {}, {record.name: record for record in report.layers}
     for target, (matrix, *_) in packed.items():
-        rounder = SpanningRounder(
-            matrix.scheme, matrix.scale_dtype, settings[target].weight.granularity == "per_tensor"
-        )
+        is_per_tensor = settings[target].weight.granularity == "per_tensor"
+        rounder = SpanningRounder(matrix.scheme, matrix.scale_dtype, is_per_tensor)
         has_inputs = not target.stacked and (target.is_head or not target.is_table)
         inputs = None
         if has_inputs and matrix.rounding not in (Rounding.NONE, Rounding.TWICE):

@@ -8,7 +8,7 @@ import torch
 from ...configuration.aware_training import QuantizationAwareTrainingConfig
 from ...configuration.weight_spec import WeightSpec
 from ...conversion.checks import check_float_model, check_float_weights
-from ...conversion.int8.choice import is_causal
+from ...conversion.model.probe import is_causal
 from ...conversion.model.state import cast
 from ...conversion.model.targets import find_targets
 from ...conversion.ranks import current_ranks
@@ -64,11 +64,9 @@ class AwareTraining(Technique):
             if spec.static:
                 self._padding_hooks = observation.follow(model)
         else:
-            weight_spec = on_device(self.weight_spec, device)
-            layers, self.report = start_learned(
-                model, weight_spec, choose_tokenizer(self.config, model, run.tokenizer), run
-            )
-            self.final_config, self.dtype = self.config, weight_spec.model_dtype or torch.float32
+            tokenizer = choose_tokenizer(self.config, model, run.tokenizer)
+            layers, self.report = start_learned(model, on_device(self.weight_spec, device), tokenizer, run)
+            self.final_config, self.dtype = self.config, self.weight_spec.model_dtype or torch.float32
         for target, layer in layers.items():
             layer.attach(target)
             self.layers[target.name] = layer
@@ -80,9 +78,8 @@ class AwareTraining(Technique):
         state = {}
         for name, layer in self.layers.items():
             state[f"{name}/scheme"] = torch.tensor([getattr(layer.rounder.scheme, field) for field in SCHEME_FIELDS])
-            state |= (
-                {f"{name}/{key}": value for key, value in layer.inputs.state_dict().items()} if layer.inputs else {}
-            )
+            if layer.inputs:
+                state |= {f"{name}/{key}": value for key, value in layer.inputs.state_dict().items()}
         return state
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
@@ -109,9 +106,8 @@ class AwareTraining(Technique):
         records = {target.name: self.layers[target.name].export(target, export, self.dtype) for target in targets}
         kept = [record for record in self.report.layers if record.name in records or record.name not in self.layers]
         report = replace(self.report, layers=[records.get(record.name, record) for record in kept])
-        export.model = finish_quantized(
-            model, self.final_config, report, choose_tokenizer(self.config, model, export.tokenizer)
-        )
+        tokenizer = choose_tokenizer(self.config, model, export.tokenizer)
+        export.model = finish_quantized(model, self.final_config, report, tokenizer)
 
     def facts(self) -> dict[str, Any]:
         is_static = any(rounder.rounding == Rounding.STATIC for rounder in self._input_rounders())

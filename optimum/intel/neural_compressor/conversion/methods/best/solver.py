@@ -1,6 +1,8 @@
-"""`best` over one block: GPTQ that weighs tokens and outputs by their influence, after balancing the inputs."""
+"""`best`: GPTQ that weighs tokens and outputs by their influence, after balancing the inputs. Tuning follows."""
 
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -9,13 +11,15 @@ from ....algorithms.gptq import GptqOptions, Solver
 from ....algorithms.outputs import quantize_in_turns
 from ....configuration.weight_spec import WeightSpec
 from ....weight import QuantizedWeight
+from ...blockwise import Blockwise
 from ...calibration.block import Block, Inputs, Solutions
 from ...checks import naming
 from ...model.targets import Target
 from ...resume.journal import Tensors
 from ..folds import Fold
 from ..scaling import fold_scales
-from .influence import Influence
+from .influence import Influence, measure_influence
+from .tuning import note_predictions, tune
 
 # A few huge inputs set the diagonal's mean, so damping by that would drown the rest. Each input is damped by its own.
 SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
@@ -73,3 +77,17 @@ def _curvature(bands: list[torch.Tensor], row_scales: torch.Tensor | None) -> li
     if row_scales is None:
         return bands
     return [band / part / part[:, None] for band, part in zip(bands, row_scales.tensor_split(len(bands)), strict=True)]
+
+
+def best_model(blockwise: Blockwise, on_block: Any) -> None:
+    model, spec, ranks, journal = blockwise.model, blockwise.spec, blockwise.ranks, blockwise.journal
+    assert spec.calibration
+    given = model, spec, list(blockwise.schemes), blockwise.samples, ranks
+    predictions = journal.remember("predictions", partial(note_predictions, *given))
+    blockwise.quantize(partial(on_block, measured=journal.remember("influence", partial(measure_influence, *given))))
+
+    layers = [target for target in blockwise.schemes if not target.is_embedding]
+    weights = {layer: [matrix.unpack().to(layer.device) for matrix in blockwise.matrices[layer]] for layer in layers}  # type: ignore[attr-defined]
+    tuned = weights and tune(model, weights, predictions, spec.rounding, ranks, spec.calibration.seed)
+    for target, each in (tuned or weights).items():
+        blockwise.hold(target, [target.pack_offloaded(weight, spec.rounding) for weight in each])

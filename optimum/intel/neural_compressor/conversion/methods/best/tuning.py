@@ -9,20 +9,24 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from ....configuration.weight_spec import WeightSpec
 from ....evaluation.fisher import frozen
 from ....kernels.matrix import Matrix
 from ....nn.layers import find_holder, parameters_with_names
 from ....weight import QuantizedWeight, Rounding
+from ...calibration.samples import write_samples
+from ...model.probe import run
 from ...model.state import replace_parameter
 from ...model.targets import Target
 from ...ranks import Ranks
 from ...resume.journal import Tensors
-from .teacher import divergence, sample_count
 
 EPOCHS, WARM_UP_STEPS = 2, 8
 # For the logarithms of 4-bit scales. It doubles with each bit less.
 LEARNING_RATE = 1e-3
 CHECKED_SHARE = 24  # The last samples, one in this many, are not tuned on. They decide whether the tuning is kept.
+# The likeliest tokens are kept at each position, and all the others as one.
+KEPT_TOKENS = 128
 
 
 class _TunedMatrix(Matrix):
@@ -88,7 +92,7 @@ def tune(
     def check() -> float:
         return ranks.total(sum(float(loss(index)) for index in ranks.own(range(tuned_on, count))))
 
-    count = sample_count(predictions)
+    count = sum(name.endswith("/text") for name in predictions)
     tuned_on, generator = count - math.ceil(count / CHECKED_SHARE), torch.Generator().manual_seed(seed)
     order = [index for _ in range(EPOCHS) for index in torch.randperm(tuned_on, generator=generator).tolist()]
     with frozen(model):
@@ -138,3 +142,29 @@ class _Norms:
         for name, values in tensors.items():
             module, key = find_holder(self.model, name)
             module._parameters[key] = values  # type: ignore[assignment]
+
+
+def note_predictions(
+    model: Any, spec: WeightSpec, targets: list[Target], samples: list[torch.Tensor], ranks: Ranks
+) -> Tensors:
+    """On the calibration text, then on half as much that is new: GPTQ has cancelled much of the error on the former."""
+    assert spec.calibration
+    new = replace(spec.calibration, samples=-(-len(samples) // 2), seed=spec.calibration.seed + 1)
+    new = replace(new, length=max(map(len, samples)))
+    samples = [*samples, *write_samples(model, replace(spec, calibration=new), targets, ranks)]
+    own: Tensors = {}
+    for index in ranks.progress(ranks.own(range(len(samples))), "Noting the float predictions", "window"):
+        logits = run(model, samples[index][None]).logits[0]
+        values, ids = logits.topk(min(KEPT_TOKENS, logits.shape[-1] // 2))
+        values -= logits.logsumexp(1, keepdim=True)
+        noted = {"text": samples[index].clone(), "values": values, "ids": ids.int()}
+        own |= {f"{index}/{name}": tensor.cpu() for name, tensor in noted.items()}
+    return {name: tensor for part in ranks.gather(own) for name, tensor in part.items()}
+
+
+def divergence(model: Any, predictions: Tensors, index: int) -> torch.Tensor:
+    """The mean KL on one sample."""
+    text, expected, ids = (predictions[f"{index}/{name}"].to(model.device) for name in ("text", "values", "ids"))
+    actual = run(model, text[None]).logits[0].log_softmax(1).gather(1, ids.long())
+    expected_rest, actual_rest = ((1 - each.exp().sum(1)).clamp(min=1e-5) for each in (expected, actual))
+    return ((expected.exp() * (expected - actual)).sum(1) + expected_rest * (expected_rest / actual_rest).log()).mean()
