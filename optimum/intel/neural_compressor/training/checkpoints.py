@@ -1,11 +1,11 @@
 """The trainer's checkpoints: Transformers' own, with the techniques' state, and whole or not there at all."""
 
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from transformers import CONFIG_NAME, PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
@@ -20,11 +20,14 @@ from .compression import Compression
 STAGING = f"{PREFIX}checkpoint"
 
 
-def _saving_own_names(model: Any) -> AbstractContextManager[Any]:
+@contextmanager
+def _saving_own_names(model: Any) -> Iterator[None]:
     """Transformers saves some weights in an older form, such as unfused experts, and then skips them on resuming."""
-    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):  # A quantized one has its format.
-        return nullcontext()
-    return mock.patch.object(model, "save_pretrained", partial(model.save_pretrained, save_original_format=False))
+    with ExitStack() as stack:
+        if isinstance(model, PreTrainedModel) and "save_pretrained" not in vars(model):  # A quantized one has its own.
+            model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+            stack.callback(delattr, model, "save_pretrained")
+        yield
 
 
 class CheckpointingTrainer(Trainer):
