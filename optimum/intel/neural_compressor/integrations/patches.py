@@ -1,7 +1,8 @@
 """Every lasting change that this package makes to another library, each where that library has no public hook.
 
 A wrapper is given the library's own function, then its arguments, and passes other models through. Two more wrappers
-are in `_optimum_inc_hook.py`, since they must be there before this package is imported.
+are in `_optimum_inc_hook.py`, since they must be there before this package is imported. Those of
+`runtime/tracing/leaves.py` last only while a block is traced.
 """
 
 import functools
@@ -15,6 +16,7 @@ from _optimum_inc_hook import after_import
 from ..checkpoint import limits, narrowing, provenance
 from ..nn.tensor import MatrixTensor, refuse_graph
 from ..notices import say_once
+from ..runtime import decoding
 from . import hf_quantizer
 from .peft import injection, merging, tensors
 
@@ -73,6 +75,9 @@ PATCHES = {
             provenance.adjust_keys,
             "it hides some of the weights that a quantized model will lack",
         ),
+    ],
+    "transformers.generation.utils": [
+        Patch("GenerationMixin._sample", decoding.sample, "its token loop is slow, and Whisper has no custom_generate"),
     ],
     "torch._dynamo.variables.builder": [
         Patch("VariableBuilder.mark_static_input", _mark_static_input, "torch.compile fails on a tied packed weight"),

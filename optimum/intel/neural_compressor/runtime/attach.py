@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..nn.tensor import MatrixTensor
-from . import decoding
 from .stack import Stack
 from .stand_ins import BlockForward, ModelForward
 from .survey import block_outcomes
@@ -27,7 +26,6 @@ def attach(model: nn.Module) -> list[Stack]:
                 block.forward = BlockForward(block, stack)
     stacks = own + inner
     if (own or (inner and isinstance(model, PreTrainedModel))) and "forward" not in vars(model):
-        decoding.install()
         model.forward = ModelForward(model, stacks)
     return stacks
 

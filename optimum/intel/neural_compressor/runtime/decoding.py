@@ -4,8 +4,8 @@ On a small model, Transformers' own loop takes a third as long as the model. Thi
 same seed, and leaves every case that it does not know to that one.
 """
 
-import functools
 import inspect
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from transformers import (
     DynamicCache,
     EncoderDecoderCache,
-    GenerationMixin,
 )
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
@@ -28,17 +27,9 @@ from .stepper import Stepper
 STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-@functools.cache
-def install() -> None:
-    """Transformers looks the loop up on the class, so that is where it is wrapped. Other models pass through."""
-    stock = GenerationMixin._sample
-
-    @functools.wraps(stock)
-    def sample(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_served = not args and input_ids.is_cpu and _is_served(self, **kwargs)
-        return _decode(self, input_ids, **kwargs) if is_served else stock(self, input_ids, *args, **kwargs)
-
-    GenerationMixin._sample = sample
+def sample(stock: Callable[..., Any], model: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_served = not args and input_ids.is_cpu and _is_served(model, **kwargs)
+    return _decode(model, input_ids, **kwargs) if is_served else stock(model, input_ids, *args, **kwargs)
 
 
 def _is_served(
