@@ -3,6 +3,8 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import parametrize, prune
 from transformers import AutoTokenizer
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, save_low_bit
@@ -70,6 +72,60 @@ def test_float_embeddings_that_are_tied_are_stored_once(quantized, tmp_path):
     model.save_pretrained(tmp_path)
     assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
     assert torch.equal(logits_of(load(tmp_path)), logits_of(model))
+
+
+def make_float(layer):
+    layer.weight = nn.Parameter(layer.weight.dequantize() * 1.5)
+
+
+UNTYING = {
+    "float state": lambda model: model.load_state_dict(
+        tiny_model("llama", tie_word_embeddings=True).state_dict(), assign=True
+    ),
+    "float state with a head of its own": lambda model: model.load_state_dict(
+        tiny_model("llama", tie_word_embeddings=False).state_dict(), assign=True
+    ),
+    "quantized state": lambda model: model.load_state_dict(model.state_dict(), assign=True),
+    "float head": lambda model: make_float(model.lm_head),
+    "float embedding": lambda model: make_float(model.model.embed_tokens),
+}
+
+
+@pytest.mark.parametrize("embedding_bits", [4, 8])
+@pytest.mark.parametrize("way", UNTYING)
+def test_a_tied_model_whose_layers_were_given_other_weights_comes_back_the_same(
+    way, embedding_bits, quantized, tmp_path, general_path
+):
+    model = quantized("llama", {"tie_word_embeddings": True}, embedding_bits=embedding_bits)
+    UNTYING[way](model)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(load(tmp_path)), logits_of(model))
+    if way == "float state":
+        assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("layer", ["model.layers.0.mlp.up_proj", "model.norm"])
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), "torch.nn.utils.prune"),
+        (lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()), "parametrization Tanh"),
+        (nn.utils.weight_norm, "WeightNorm"),
+    ],
+)
+def test_a_mask_or_parametrization_is_refused_by_name_and_nothing_is_written(change, kind, layer, quantized, tmp_path):
+    change((model := quantized()).get_submodule(layer))
+    with pytest.raises(ValueError, match=rf"{layer}\.weight has .*{kind}"):
+        model.save_pretrained(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mask_that_was_made_permanent_on_a_float_weight_is_saved(quantized, tmp_path):
+    make_float(layer := (model := quantized()).model.layers[0].mlp.up_proj)
+    prune.remove(prune.l1_unstructured(layer, "weight", 0.5), "weight")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path).model.layers[0].mlp.up_proj.weight, layer.weight)
 
 
 @pytest.mark.parametrize("option", [{"repo_id": "a"}, {"safe_serialization": False}, {"variant": "a"}], ids=str)

@@ -13,7 +13,7 @@ from .folder import replacing, write_json
 from .manifest import OUR_KEY
 from .origin import find_origin
 from .report import Report
-from .writer import describe_model, write_tensors
+from .writer import check_plain_parameters, describe_model, write_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 # diffusers refuses a method that it does not know, and prints it.
@@ -24,6 +24,7 @@ def write_component(
     module: Any, folder: str | os.PathLike[str], options: dict[str, Any], report: Report | None
 ) -> None:
     """From now on, this is also what the module's `save_pretrained` does: its own can't write packed weights."""
+    check_plain_parameters(module)
     equip_component(module, options, report)
     description = {"quant_method": METHOD, OUR_KEY: describe_model(module, options)[OUR_KEY]}
     config = json.loads(module.to_json_string()) | {"quantization_config": description}

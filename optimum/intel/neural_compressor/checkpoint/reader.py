@@ -60,7 +60,9 @@ class Reader:
             stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
             setattr(*find_holder(model, name), stand_in)
         self.ties = dict(model.all_tied_weights_keys)
-        model.all_tied_weights_keys = {name: source for name, source in self.ties.items() if name not in hidden}
+        model.all_tied_weights_keys = {
+            name: source for name, source in self.ties.items() if hidden.isdisjoint((name, source))
+        }
 
         def forget(module: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
             for name in hidden:
@@ -116,9 +118,10 @@ class Reader:
         matched = match_names(model, self.manifest.weights)
         if (unknown := self.manifest.weights.keys() - matched.keys()) and _is_saved_class(model):
             raise self._damaged(f"it stores {min(unknown)}, which the model of config.json does not have")
+        apart = matched.keys() | (self.shapes.keys() - self.whole_numbers)  # A tied layer may have got its own weight.
         for names in matched.values():
             ties = model.all_tied_weights_keys.items()
-            names += [name for name, source in ties if source in names and name not in names and name not in matched]
+            names += [name for name, source in ties if source in names and name not in names and name not in apart]
         return matched
 
     def _check_inside(self, source: str) -> None:

@@ -1,6 +1,7 @@
 """Saving a quantized model."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
@@ -92,13 +98,42 @@ def _stored_tensors(model: Any) -> Iterator[dict[str, torch.Tensor]]:
                 shared = parts.keys() & {"weight_scale", "weight_zero_point"}
                 tensors |= {f"{key_prefix(other, expert)}.{suffix}": parts[suffix].clone() for suffix in sorted(shared)}
             yield tensors
-    state = model.state_dict(keep_vars=True)
+    state = {name: each for name, each in model.state_dict().items() if not isinstance(each, MatrixTensor)}
+    # By address, since `load_state_dict(assign=True)` makes two parameters of one tied weight.
+    views = {name: (tensor.data_ptr(), tensor.shape, tensor.stride()) for name, tensor in state.items()}
+    sharers, ties = Counter(address for address, *_ in views.values()), getattr(model, "all_tied_weights_keys", {})
     for name, tensor in state.items():
-        source = getattr(model, "all_tied_weights_keys", {}).get(name)
-        if not isinstance(tensor, MatrixTensor) and not (source and state.get(source) is tensor):
+        if views[name] != views.get(ties.get(name, "")):
             # Whatever else shares memory is small, and safetensors refuses it.
-            copied = tensor.dim() < 2 or sum(other is tensor for other in state.values()) > 1
-            yield {name: (tensor.detach().clone() if copied else tensor.detach()).contiguous()}
+            copied = tensor.dim() < 2 or sharers[tensor.data_ptr()] > 1
+            yield {name: (tensor.clone() if copied else tensor).contiguous()}
+
+
+def check_plain_parameters(model: Any) -> None:
+    """A mask or a parametrization stores a tensor under other names, which loading would not know."""
+    found = _reparametrized(model)
+    if found and isinstance(model, PreTrainedModel):  # Some architectures have their own, such as a weight norm.
+        with torch.device("meta"):
+            own = _reparametrized(type(model)(copy.deepcopy(model.config)))
+        found = {name: kind for name, kind in found.items() if own.get(name) != kind}
+    for name, kind in found.items():
+        raise ValueError(
+            f"{name} has {kind}, which a saved model can't hold. Remove it before saving. To keep its effect on a "
+            "quantized layer, give the layer its weight.dequantize() first, and then apply and remove it."
+        )
+
+
+def _reparametrized(model: nn.Module) -> dict[str, str]:
+    found = {}
+    for path, module in model.named_modules():
+        for name, chain in module.parametrizations.items() if is_parametrized(module) else ():
+            found[f"{path}.{name}"] = f"the parametrization {', '.join(type(each).__name__ for each in chain)}"
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                found[f"{path}.{hook._tensor_name}"] = "a mask of torch.nn.utils.prune"
+            elif isinstance(hook, WeightNorm | SpectralNorm):
+                found[f"{path}.{hook.name}"] = f"a {type(hook).__name__}"
+    return found
 
 
 def write_tensors(model: Any, folder: Path, max_shard_size: int | str) -> None:

@@ -13,7 +13,7 @@ from ..checkpoint.hub import Upload
 from ..checkpoint.origin import find_origin
 from ..checkpoint.provenance import name_unused_weights
 from ..checkpoint.users_files import TOKENIZER_CONFIG
-from ..checkpoint.writer import write_weights_and_config
+from ..checkpoint.writer import check_plain_parameters, write_weights_and_config
 from ..data.tokenizer import save_tokenizer, tokenizer_beside
 from ..model_files import Source
 from ..nn.layers import has_adapters, memory_footprint
@@ -66,6 +66,7 @@ def push_to_hub(model: Any, repo_id: str, *, max_shard_size: int | str | None = 
 def write_model(model: Any, draft: Draft, max_shard_size: int | str | None = None) -> None:
     if has_adapters(model):
         raise ValueError("The model holds adapters: save its PeftModel for them alone, or call merge_and_unload first.")
+    check_plain_parameters(model)
     config = model.quantization_config
     name_unused_weights(model)  # Of a quantized folder that was loaded as another class.
     with draft.copying():
