@@ -18,7 +18,12 @@ def install_transformers(nightly: str, version: str, checkout: Path) -> None:
     torch = torch_requirement(nightly)
     check_out(version, checkout, TRANSFORMERS)
     pip_install("--pre", "--index-url", NIGHTLIES, torch, *TORCH_FAMILY[1:])
-    install_beside_torch("--editable", f"{checkout.resolve()}[dev]")
+    install_beside_torch("--editable", f"{checkout.resolve()}[{extras_of(checkout)}]")
+
+
+def extras_of(checkout: Path) -> str:
+    """In version 4, `dev` also brings TensorFlow and JAX, whose pins can't be met. Version 5 has no `dev-torch`."""
+    return "dev-torch,testing,video" if '"dev-torch"' in (checkout / "setup.py").read_text("utf-8") else "dev"
 
 
 def torch_requirement(nightly: str) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from ci.baseline import Verdict
 
-# GitHub drops a step's summary of over 1 MiB, and there are five tables.
-STEP_TABLE_BYTES = 200_000
+# GitHub drops a step's summary of over 1 MiB, and there are six tables.
+STEP_TABLE_BYTES = 170_000
 LONGEST_REASON = 300
 
 Row = Sequence[str | int]
@@ -20,7 +20,8 @@ def summary(verdicts: list[Verdict], table_bytes: float = math.inf) -> str:
         "What fails the job": (("Group", "Problem", "Test or detail"), problems),
         "Versions and environment": (("Name", "Value", "Groups"), facts),
         "Failures": (("Group", "Test", "Outcome", "Reason"), failures),
-        "Skips": (("Group", "Tests", "Reason", "First test"), skips),
+        "Reasons for skips": (("Group", "Tests", "Reason"), skip_reasons),
+        "Skips": (("Group", "Test", "Reason"), skips),
     }
     return "\n".join(table(title, head, list(rows(verdicts)), table_bytes) for title, (head, rows) in tables.items())
 
@@ -62,14 +63,25 @@ def failures(verdicts: list[Verdict]) -> Iterator[Row]:
                 yield verdict.group, code(test), outcome, code(reason[:LONGEST_REASON])
 
 
+def skip_reasons(verdicts: list[Verdict]) -> Iterator[Row]:
+    for (group, reason), names in sorted(skipped(verdicts).items(), key=lambda item: -len(item[1])):
+        yield group, len(names), code(reason)
+
+
 def skips(verdicts: list[Verdict]) -> Iterator[Row]:
-    """One row a reason, the commonest first: `models` alone skips too many tests to list."""
+    """The rarest reasons come first, since `models` alone skips more tests than a step's summary holds."""
+    for (group, reason), names in sorted(skipped(verdicts).items(), key=lambda item: len(item[1])):
+        for name in names:
+            yield group, code(name), code(reason)
+
+
+def skipped(verdicts: list[Verdict]) -> dict[tuple[str, str], list[str]]:
+    """The tests, by their group and reason."""
     tests: dict[tuple[str, str], list[str]] = defaultdict(list)
     for verdict in verdicts:
         for test, reason in verdict.result.named("skipped").items() if verdict.result else ():
             tests[verdict.group, reason[:LONGEST_REASON]].append(test)
-    for (group, reason), names in sorted(tests.items(), key=lambda item: -len(item[1])):
-        yield group, len(names), code(reason), code(names[0])
+    return tests
 
 
 def table(title: str, head: Row, rows: list[Row], room: float) -> str:

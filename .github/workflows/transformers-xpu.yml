@@ -6,14 +6,21 @@ on:
     paths:
       - .github/workflows/transformers-xpu.yml
       - ci/**
-      - tests/devices/**
+      # Our tests, and all that they install or import.
+      - _optimum_inc_hook.py
+      - benchmarks/**
+      - csrc/**
+      - optimum/**
+      - pyproject.toml
+      - setup.py
+      - tests/**
   workflow_dispatch:
     inputs:
       torch:
         description: "PyTorch XPU nightly, such as 2.13.0.dev20260501 (default: the latest)"
         type: string
       transformers:
-        description: "Transformers release, branch or commit (default: the latest release)"
+        description: "Transformers release such as 4.47.0, branch or commit (default: the latest release)"
         type: string
       runner:
         description: "Runner label (default: the variable XPU_RUNNER, or linux.idc.xpu)"
@@ -45,6 +52,14 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 2
+      # Transformers' tests take most of a day, and depend on nothing of ours but this file and ci/.
+      - name: Choose the groups
+        if: ${{ github.event_name == 'pull_request' }}
+        run: |
+          if git diff --quiet HEAD^ HEAD -- ci .github/workflows/transformers-xpu.yml; then
+            echo "ONLY_OURS=1" >> "$GITHUB_ENV"
+          fi
       - name: Install system packages
         run: |
           sudo apt-get -o DPkg::Lock::Timeout=600 update
@@ -54,7 +69,8 @@ jobs:
           git lfs install --skip-repo
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          # The tests of Transformers 4 need packages that stop at 3.10, and the latest release needs 3.11.
+          python-version: ${{ (startsWith(inputs.transformers, '4.') || startsWith(inputs.transformers, 'v4.')) && '3.10' || '3.12' }}
       - name: Make a fresh environment
         run: |
           python -m venv --clear "$RUNNER_TEMP/venv"
@@ -67,6 +83,7 @@ jobs:
           VERSION: ${{ inputs.transformers }}
         run: python -m ci install --torch="$NIGHTLY" --transformers="$VERSION" --checkout="$RUNNER_TEMP/transformers"
       - name: Run Transformers' tests
+        if: ${{ !env.ONLY_OURS }}
         timeout-minutes: 1260
         run: |
           read -ra flags <<< "$PYTEST_FLAGS"
@@ -81,7 +98,7 @@ jobs:
           python -m ci run --groups ours --pytest "${flags[@]}"
       - name: Hold the results against the baselines
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        run: python -m ci check --step-summary="$GITHUB_STEP_SUMMARY"
+        run: python -m ci check --step-summary="$GITHUB_STEP_SUMMARY" ${ONLY_OURS:+--groups=ours}
       - uses: actions/upload-artifact@v4
         if: ${{ always() && steps.install.outcome == 'success' }}
         with:

@@ -12,9 +12,10 @@ def installing(tmp_path, monkeypatch):
     repository, asked = tmp_path / "repository", []
     install.git("init", "--quiet", "--initial-branch=main", str(repository))
     git = ["-C", str(repository), "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for version in ("5.9.0", "5.10.0", "5.11.0rc1", "unreleased"):
+    for version in ("4.47.0", "5.9.0", "5.10.0", "5.11.0rc1", "unreleased"):
         (repository / "version").write_text(version)
-        install.git(*git, "add", "version")
+        (repository / "setup.py").write_text('extras["dev"] = []\n' + 'extras["dev-torch"] = []' * (version < "5"))
+        install.git(*git, "add", ".")
         install.git(*git, "commit", "--quiet", "-m", version)
         install.git(*git, "tag", f"v{version}")
 
@@ -33,6 +34,12 @@ def installing(tmp_path, monkeypatch):
 def test_the_checkout_is_the_version_asked_for_or_the_latest_release(installing, tmp_path, given, found):
     assert installing(f"--transformers={given}")[0] == 0
     assert (tmp_path / "checkout" / "version").read_text() == found
+
+
+@pytest.mark.parametrize(("version", "extras"), [("4.47.0", "dev-torch,testing,video"), ("5.9.0", "dev")])
+def test_each_version_is_installed_with_the_extras_that_it_has_for_pytorch(installing, tmp_path, version, extras):
+    _, asked = installing(f"--transformers={version}")
+    assert asked[-1][-2:] == ["--editable", f"{tmp_path / 'checkout'}[{extras}]"]
 
 
 @pytest.mark.parametrize(("given", "torch"), [("", "torch"), ("2.13.0.dev20260501", "torch==2.13.0.dev20260501")])

@@ -49,7 +49,10 @@ def test_the_tables_give_counts_versions_failures_and_skips_but_no_credential(su
     assert ["transformers", "5.5.0", "all"] in found["Versions and environment"]
     assert ["ZE_AFFINITY_MASK", "1", "all"] in found["Versions and environment"]
     assert found["Failures"] == [["top", "tests/test_it.py::test_fails", "failed", "NotImplementedError: aten::eig"]]
-    assert [row[1:3] for row in found["Skips"]] == [["2", "needs two devices"], ["1", "expected to fail: no float64"]]
+    common, rare = "needs two devices", "expected to fail: no float64"
+    assert found["Reasons for skips"] == [["top", "2", common], ["top", "1", rare]]
+    tests = {"test_expected": rare, "test_skips[0]": common, "test_skips[1]": common}
+    assert found["Skips"] == [["top", f"tests/test_it.py::{test}", reason] for test, reason in tests.items()]
 
 
 def test_any_name_and_reason_stay_text_in_their_cells():
