@@ -12,8 +12,10 @@ DEVICE ?= xpu
 # For its interpreter. It is no part of the dev extra, because it would replace the Triton of PyTorch's XPU build.
 TRITON := triton>=3.4; sys_platform == 'linux' and platform_machine == 'x86_64'
 NATIVE := $(shell find csrc tests/kernels/cross -type f)
+# Files go in their own order: by their number of tests, the slowest would come last.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: help install demo test test-gpu test-cross test-install test-ipex test-ecosystem test-llama-cpp sanitize lint format benchmark clean
+.PHONY: help install demo test test-slow test-gpu test-cross test-install test-ipex test-ecosystem test-llama-cpp sanitize lint format benchmark clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -24,9 +26,11 @@ demo: install ## Quantize SmolLM2-135M to 4 bits, and ask it a question
 	$(BIN)/optimum-cli inc quantize -m $(MODEL) -o smol-int4 --bits 4
 	$(BIN)/optimum-cli inc generate -m smol-int4 --prompt "Why is the sky blue?"
 
-# In their own order: by their number of tests, the slowest files would come last.
-test: install ## Run the tests (JOBS=0 keeps them in one process)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+test: install ## Run the quick tests (JOBS=0 keeps them in one process)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: install ## Run the others: real models, the manual's snippets, several processes, and wide sweeps
+	$(PYTEST) -m slow $(ARGS)
 
 test-install: ## Install from the wheel, the source package and git, with and without optimum-intel, and run the job
 	$(MAKE) VENV=$(VENV)-install $(VENV)-install/.made

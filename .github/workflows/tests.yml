@@ -24,8 +24,8 @@ jobs:
       matrix:
         include:
           - { name: "ruff, mypy, bandit and clang-format", python: "3.11", make: lint }
-          - { name: Newest Transformers, python: "3.13", make: test }
-          - { name: Oldest Transformers, python: "3.10", make: "test PINS=transformers==5.5.0" }
+          - { name: Newest Transformers, python: "3.13", make: test test-slow }
+          - { name: Oldest Transformers, python: "3.10", make: "test test-slow PINS=transformers==5.5.0" }
           - { name: Installing, python: "3.12", make: test-install }
           - { name: IPEX and the oldest torch, python: "3.11", make: test-ipex }
           - { name: ASan and UBSan, python: "3.12", make: sanitize }

@@ -9,6 +9,8 @@ from ci.groups import GROUPS
 from ci.results import Result
 from ci.running import run_group
 
+pytestmark = pytest.mark.slow
+
 ON_THE_DEVICE = """
 def test_the_spec_is_used():
     from transformers.testing_utils import BACKEND_EMPTY_CACHE, torch_device

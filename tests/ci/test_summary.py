@@ -2,6 +2,7 @@ import random
 from itertools import pairwise
 from xml.etree import ElementTree
 
+import pytest
 from markdown_it import MarkdownIt
 
 from ci.baseline import Verdict
@@ -34,6 +35,7 @@ def test_expected(): assert False
 """
 
 
+@pytest.mark.slow
 def test_the_tables_give_counts_versions_failures_and_skips_but_no_credential(suite, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     monkeypatch.setenv("ZE_AFFINITY_MASK", "1")
@@ -64,6 +66,7 @@ def test_any_name_and_reason_stay_text_in_their_cells():
     assert rows == [["models", text.strip(), "failed", text[1:].strip()] for text in flat]
 
 
+@pytest.mark.slow
 def test_a_name_gives_the_runner_no_command(suite):
     suite.write("@pytest.mark.parametrize('text', ['##[error]a', '\\n::error::a'])\ndef test_a(text): assert False")
     suite.run()

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 KNOWN = "def test_a(): assert False\ndef test_b(): pass\n"
 
 

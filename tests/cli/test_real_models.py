@@ -11,6 +11,8 @@ from optimum.intel.neural_compressor.data.tokenizer import require_tokenizer
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
 from tests.tiny import logits_of
 
+pytestmark = pytest.mark.slow
+
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The river rises in the hills north of the town, and flows south for forty miles before it reaches the sea. "

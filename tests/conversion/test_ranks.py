@@ -8,6 +8,8 @@ from tests.conversion.ranks import CASES, quantize
 from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 from tests.torchrun import run_two_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):

@@ -10,6 +10,7 @@ import torch
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_the_tests_that_need_a_gpu_pass_on_a_simulated_one(device):
     if device.type != "cpu":
         pytest.skip("they run on this device")

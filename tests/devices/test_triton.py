@@ -58,6 +58,7 @@ def test_in_16_bits_only_the_result_is_rounded(bits, dtype, with_triton):
     assert y.dtype == dtype and relative_error(y.cpu(), x.float() @ weight.dequantize().T) < torch.finfo(dtype).eps / 2
 
 
+@pytest.mark.slow
 def test_the_programs_compile_for_an_h100(with_triton, tmp_path):
     """The interpreter takes much that the compiler refuses."""
     if not launch.is_interpreted():

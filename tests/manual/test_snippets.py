@@ -16,6 +16,8 @@ from tests.manual.commands import run_shell
 from tests.manual.pages import PAGES, snippets
 from tests.manual.stand_ins import write_stand_ins
 
+pytestmark = pytest.mark.slow
+
 
 def run_page(page):
     session = {"__name__": "__main__"}

@@ -7,6 +7,8 @@ from tests.tiny import logits_of, relative_error
 from tests.torchrun import run_two_ranks
 from tests.training.ranks import CASES, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):

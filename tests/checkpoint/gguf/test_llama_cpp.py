@@ -89,6 +89,7 @@ def test_each_kind_of_tokenizer_gives_our_ids(kind, tmp_path):
     check_tokens(cases.tokenizer_folder(kind, tmp_path), texts)
 
 
+@pytest.mark.slow
 def test_a_real_tokenizer_gives_our_ids(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     chat = tokenizer.apply_chat_template([{"role": "user", "content": AWKWARD[0]}], tokenize=False)

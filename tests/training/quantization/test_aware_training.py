@@ -223,6 +223,7 @@ def test_the_best_model_comes_back_with_its_scales_and_ranges(make_config, tmp_p
     assert torch.equal(*(logits(each.final_model(), labelled_rows()) for each in (trainer, shorter)))
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     subprocess.run([sys.executable, "-m", "tests.training.quantization.runs", tmp_path], check=True, timeout=300)
     for name, make_config in CONFIGS.items():
