@@ -1,1 +1,26 @@
-"""Measurements of this package beside other CPU engines. Start at `compare.py`."""
+"""Measurements of speed, size and error. `python -m benchmarks` lists them."""
+
+BENCHMARKS = {
+    "compare": "A language model's speed, memory and error, beside float32, PyTorch's int4 op, llama.cpp and OpenVINO",
+    "families": "One model of each family, against its target for speed",
+    "scaling": "A quantized model against itself: batches, threads, and the native path against the general one",
+    "imported": "A model from GPTQModel, with and without act-order, beside ours of the same scheme",
+    "encoders": "An int8 text classifier's speed and accuracy, beside float32 and OpenVINO",
+    "tasks": "Seven kinds of model in int8: size, speed, and agreement with float32",
+    "diffusion": "A UNet and a VAE decoder of Stable Diffusion's widths, with random weights, in float32 and int8",
+    "accuracy": "Error against size and time, for our methods, auto-round and llama.cpp",
+    "token_error": "How far the worst of an encoder's tokens are from float32, which a mean hides",
+    "export": "How far llama.cpp, on an exported file, is from the model that was exported",
+    "matrix": "One large matrix on our kernels, beside the memory's bandwidth and float32",
+    "sparse": "The block-sparse int8 kernel beside the dense one, on one matrix or in a classifier",
+    "gpu": "4-bit products on a GPU, beside PyTorch's int4 op and bfloat16. It ends with 1 if a target is missed",
+    "ipex": "Our kernels beside IPEX 2.8's, on the same 4-bit matrix. It needs the `ipex` extra",
+    "lora": "LoRA on a quantized model: a step's memory and time, and how much of an adapter a merge keeps",
+    "aware_training_sentences": "A classifier trained for int8, scored in float, in training and on the kernels",
+    "aware_training_language": "A language model trained at a few bits against its float self, starting from GPTQ",
+    "training.sparse": "A classifier pruned to 4x1 blocks, distilled from its dense self, and quantized to int8",
+    "training.cut": "The size of a classifier with heads and channels cut out, beside the whole one",
+    "training.student": "A small student, trained alone and distilled",
+    "startup": "What installing this package adds to the start of `optimum-cli --help`, and of any Python program",
+    "charts": "Draws the README's charts from the manual's tables. It measures nothing",
+}

@@ -1,13 +1,13 @@
 """Trains a language model at a few bits against its float self, starting from GPTQ. It goes on where it stopped."""
 
-import argparse
 import math
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.training.sentences import arguments, train_a_piece
+from benchmarks.harness.options import Parser
+from benchmarks.training.sentences import train_a_piece, training_arguments
 from optimum.intel.neural_compressor import (
     DistillationConfig,
     INCTrainer,
@@ -19,8 +19,8 @@ from optimum.intel.neural_compressor.data.windows import token_windows
 CALIBRATION_WINDOWS = 32
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("aware_training_language")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, required=True, help="its first windows calibrate, and the next ones train")
     parser.add_argument("--output", type=Path, required=True)
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--learning-rate", type=float, default=3e-4)
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop with a checkpoint after so many")
-    options = parser.parse_args()
+    options = parser.parse(arguments)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     windows = token_windows(options.text, tokenizer, CALIBRATION_WINDOWS + options.steps, options.seq_len)
@@ -40,7 +40,9 @@ def main() -> None:
     schedule = {"max_steps": options.steps, "learning_rate": options.learning_rate, "warmup_steps": 4}
     trainer = INCTrainer(
         student,
-        arguments(options.output, per_device_train_batch_size=1, adam_beta2=0.99, logging_steps=20, **schedule),
+        training_arguments(
+            options.output, per_device_train_batch_size=1, adam_beta2=0.99, logging_steps=20, **schedule
+        ),
         train_dataset=[{"input_ids": window} for window in windows[CALIBRATION_WINDOWS:]],
         processing_class=tokenizer,
         quantization_config=INCWeightQuantizationConfig(

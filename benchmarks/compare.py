@@ -1,118 +1,146 @@
-"""Compares speed, size and error across CPU engines.
+"""A language model in each engine."""
 
-python -m benchmarks.compare --model HuggingFaceTB/SmolLM2-135M-Instruct --text TEST.txt --calibration VALID.txt
-"""
-
-import json
-import logging
 from argparse import Namespace
-from contextlib import ExitStack
-from dataclasses import asdict
-from importlib.metadata import version
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-import torch
 from transformers import AutoConfig
 
-from benchmarks.checkpoints import cache_folder, find_checkpoint, read_windows
-from benchmarks.conversion.recipes import Job
-from benchmarks.divergence import WINDOW_TOKENS, mean_divergences
-from benchmarks.engines import ENGINES
-from benchmarks.machine import cpu_name
-from benchmarks.options import parse
-from benchmarks.probe import hopeless, probe
-from benchmarks.report import markdown
-from benchmarks.results import Comparison, Result, Trial
-from benchmarks.rounds import make_prompts, run_rounds
-from benchmarks.worker import Worker
+from benchmarks.harness.cache import cached, digest, find_checkpoint
+from benchmarks.harness.divergence import WINDOW_TOKENS, mean_divergences, read_windows
+from benchmarks.harness.engines import ONLY_SETTING, Engine, Entrant, fastest, started, versions
+from benchmarks.harness.options import Parser, at_least, existing_file
+from benchmarks.harness.report import Row, machine, print_table, progress
+from benchmarks.harness.turns import MEMORY, best_seconds, memory_turn
+from benchmarks.harness.venvs import OPTIMUM_CLI, convert_in, python_of, run
+from benchmarks.harness.worker import Worker
+from benchmarks.runners import torch_int4
+from benchmarks.runners.base import DECODE, FIRST_TOKEN, WHOLE, Seconds
+from benchmarks.runners.llama_programs import write_f16
 
-logger = logging.getLogger("benchmarks")
-
-REFERENCE = "float32"
-
-
-def prepare(name: str, job: Job, work_dir: Path) -> tuple[Path, Path]:
-    """Return an engine's interpreter and its model's folder, making either if it is missing."""
-    python = ENGINES[name].python(work_dir)
-    return python, ENGINES[name].convert(job, python)
+FLOAT = "float32"
+MARGIN = 4  # Well beyond the noise of a short probe. Closer settings all go to the rounds.
 
 
-def start(name: str, job: Job, options: Namespace, stack: ExitStack) -> dict[str, tuple[Worker, Trial]]:
-    """Load an engine once for each of its settings that could be the fastest."""
-    engine = ENGINES[name]
-    python, folder = prepare(name, job, options.work_dir)
-    context = max(options.prompt_tokens + options.new_tokens, WINDOW_TOKENS)
-    entrants = {}
-    for setting, arguments in engine.settings.items():
-        logger.info("Loading %s (%s)", name, setting)
-        worker = Worker(python, engine.runner, engine.environment)
-        stack.callback(worker.close)
-        facts = worker.call("load", folder=str(folder), threads=options.threads, context=context, **arguments)
-        entrants[setting] = worker, Trial(setting, **facts)
-    if len(entrants) > 1:
-        for setting in hopeless({setting: probe(worker) for setting, (worker, _) in entrants.items()}):
-            logger.info("Dropping %s (%s): far slower than another setting", name, setting)
-            entrants.pop(setting)[0].close()
-    return entrants
+def _float32(source: Path, kept: Path, options: Namespace) -> Engine:
+    return Engine("Transformers, float32", "pretrained.CausalLM", source)
 
 
-def measure(job: Job, options: Namespace, windows: list[list[int]] | None) -> Comparison:
-    vocabulary = AutoConfig.from_pretrained(job.source).get_text_config().vocab_size
-    prompts = make_prompts(options.rounds + 1, options.prompt_tokens, vocabulary)
-    with ExitStack() as stack:
-        engines = {name: start(name, job, options, stack) for name in ENGINES if name in options.engines}
-        entrants = [entrant for settings in engines.values() for entrant in settings.values()]
-        bandwidth = run_rounds(entrants, prompts, options.new_tokens)
-        results = {
-            name: Result.best_of(ENGINES[name].title, [trial for _, trial in settings.values()])
-            for name, settings in engines.items()
-        }
-        # Scoring comes last, so that its logits stay out of the peak memory.
-        if windows:
-            ((reference, _),) = (engines.get(REFERENCE) or start(REFERENCE, job, options, stack)).values()
-            logger.info("Scoring")
-            scored = {
-                name: engines[name][result.decode_setting][0].logits
-                for name, result in results.items()
-                if name != REFERENCE
-            }
-            divergences = {REFERENCE: 0.0} | mean_divergences(reference.logits, scored, windows)
-            for name, result in results.items():
-                result.kl = divergences[name]
-    versions = [f"{package} {version(package)}" for package in ("torch", "transformers")]
-    return Comparison(
-        model=options.model,
-        method=options.method,
-        cpu=cpu_name(),
-        threads=options.threads,
-        versions=list(dict.fromkeys(versions + [trial.version for _, trial in entrants])),
-        prompt_tokens=options.prompt_tokens,
-        new_tokens=options.new_tokens,
-        rounds=options.rounds,
-        bandwidth=bandwidth,
-        results=results,
-    )
+def _torch_int4(source: Path, kept: Path, options: Namespace) -> Engine:
+    folder = cached(kept / "torch-int4", partial(torch_int4.convert, source))
+    settings = {f"{dtype} activations": {"activations": dtype} for dtype in ("float32", "bfloat16")}
+    return Engine("Transformers, PyTorch's int4 op", "torch_int4.CausalLM", folder, settings=settings)
+
+
+def _llama(source: Path, kept: Path, options: Namespace) -> Engine:
+    def write(folder: Path) -> None:
+        write_f16(source, f16 := folder / "f16.gguf")
+        convert_in(python_of("llama", options.work_dir), "llama", f16, folder / "q4_0.gguf")
+        f16.unlink()
+
+    settings = {"flash attention": {"flash_attention": True}, "plain attention": {"flash_attention": False}}
+    return Engine("llama.cpp, Q4_0", "llama.Llama", cached(kept / "llama-q4_0", write), "llama", settings=settings)
+
+
+def _openvino(source: Path, kept: Path, options: Namespace) -> Engine:
+    export = [python_of("openvino", options.work_dir).with_name("optimum-cli"), "export", "openvino", "-m", source]
+    export += ["--task", "text-generation-with-past", "--weight-format", "int4", "--group-size", 64, "--ratio", 1.0]
+    folder = cached(kept / "openvino-int4", partial(run, *export))
+    settings = {"paged attention": {"paged_attention": True}, "stateful attention": {"paged_attention": False}}
+    return Engine("OpenVINO GenAI, int4", "openvino.CausalLM", folder, "openvino", settings=settings)
+
+
+@cache  # Both paths share a folder, which --remake makes once.
+def _quantized(source: Path, kept: Path, method: str, calibration: Path | None, remake: bool) -> Path:
+    """By default, the very command that the README gives."""
+    name, flags = f"ours-4-bits-{method}", ["-m", source, "--bits", 4, "--method", method]
+    if calibration:
+        name += f"-{digest(calibration.read_bytes())}"
+        flags += ["--dataset", calibration, "--num-samples", 32, "--seq-len", 512]
+    return cached(kept / name, partial(run, OPTIMUM_CLI, "inc", "quantize", *flags, "-o"), remake)
+
+
+def _ours(title: str, native: str, source: Path, kept: Path, options: Namespace) -> Engine:
+    folder = _quantized(source, kept, options.method, options.calibration, options.remake)
+    return Engine(title, "ours.CausalLM", folder, environment={"OPTIMUM_INC_RUNTIME": native})
+
+
+ENGINES: dict[str, Any] = {
+    FLOAT: _float32,
+    "torch-int4": _torch_int4,
+    "llama.cpp": _llama,
+    "openvino": _openvino,
+    "ours": partial(_ours, "optimum-inc", "1"),
+    "ours-general": partial(_ours, "optimum-inc, general path", "0"),
+}
+
+
+def drop_hopeless(workers: dict[Entrant, Worker]) -> None:
+    """PyTorch's int4 op can be thirty times slower with the wrong type."""
+    probes = {each: partial(worker.call, "turn", 16, 2) for each, worker in workers.items() if each[1] != ONLY_SETTING}
+    seconds = {each: parts[WHOLE] for each, parts in best_seconds(probes, rounds=1).items()}
+    for each in seconds:
+        if seconds[each] > MARGIN * seconds[fastest(seconds)[each[0]]]:
+            progress(f"Dropping {each}: far slower than another setting")
+            workers.pop(each).close()
+
+
+def speed_rows(seconds: dict[Entrant, Seconds], prompt_tokens: int) -> dict[Entrant, Row]:
+    """Each phase gets its best setting. A row's key is that of decode."""
+    prompt, decode = (fastest({each: seconds[each][part] for each in seconds}) for part in (FIRST_TOKEN, DECODE))
+    best = {name: (seconds[prompt[name]][FIRST_TOKEN], seconds[decode[name]][DECODE]) for name in decode}
+    rows = {}
+    for name, (first, step) in best.items():
+        row = {"Prompt, tokens/s": f"{prompt_tokens / first:,.1f}", "Decode, tokens/s": f"{1 / step:,.1f}"}
+        if "ours" in best:
+            row["Ours / this"] = f"{first / best['ours'][0]:.2f} x, {step / best['ours'][1]:.2f} x"
+        named = decode[name][1] != ONLY_SETTING
+        rows[decode[name]] = row | {"Best settings": f"{prompt[name][1]}, {decode[name][1]}" * named}
+    return rows
 
 
 def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
-    torch.set_num_threads(options.threads)
-    source = find_checkpoint(options.model)
+    add = (parser := Parser("compare", rounds=3, converts=True)).add_argument
+    add("--model", required=True, help="a float model in safetensors: a name on the Hub, or a folder")
+    add("--text", type=existing_file, help="text to measure KL on")
+    add("--calibration", type=existing_file, help="text to calibrate ours on; without it, the model writes its own")
+    add("--method", choices=("rtn", "gptq"), default="gptq", help="how ours is quantized")
+    add("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES), help="which to compare")
+    add("--prompt-tokens", type=at_least(1), default=256, help="random tokens")
+    add("--new-tokens", type=at_least(2), default=48, help="greedy tokens")
+    options = parser.parse(arguments)
+    if options.calibration and options.method == "rtn":
+        parser.error("--method rtn reads no --calibration")
+    source, kept = find_checkpoint(options.model, options.work_dir)
     windows = read_windows(source, options.text) if options.text else None
-    cache = cache_folder(options.work_dir, options.model, source)
-    job = Job(source, cache, options.method, options.calibration)
     # A conversion needs more memory than anything else, so all are done before any engine is loaded.
-    for name in options.engines:
-        prepare(name, job, options.work_dir)
+    names = {*options.engines, *[FLOAT] * bool(windows)}
+    engines = {name: make(source, kept, options) for name, make in ENGINES.items() if name in names}
     if options.convert_only:
         return
-    comparison = measure(job, options, windows)
-    print(markdown(comparison))
-    if options.json:
-        options.json.write_text(json.dumps(asdict(comparison), indent=2) + "\n")
+    lengths = options.prompt_tokens, options.new_tokens
+    vocabulary = AutoConfig.from_pretrained(source).get_text_config().vocab_size
+    with started(engines, options, vocabulary=vocabulary, context=max(sum(lengths), WINDOW_TOKENS)) as workers:
+        drop_hopeless(workers)
+        timed = {each: worker for each, worker in workers.items() if each[0] in options.engines}
+        turns: dict[Any, Any] = {each: partial(worker.call, "turn", *lengths) for each, worker in timed.items()}
+        seconds: dict[Any, Any] = best_seconds({MEMORY: memory_turn} | turns, options.rounds)
+        bandwidth = 1 / seconds.pop(MEMORY)
+        rows = speed_rows(seconds, options.prompt_tokens)
+        for each, row in rows.items():
+            size, load, peak = map(workers[each].call, ("tensor_bytes", "load_seconds", "peak_bytes"))
+            row["Decode / memory limit"] = f"{size / seconds[each][DECODE] / bandwidth:.0%}"
+            row |= {"Tensors, MB": f"{size / 1e6:,.1f}", "Load, s": f"{load:.2f}", "Peak, MB": f"{peak / 1e6:,.0f}"}
+        if windows:  # Last, so that the logits stay out of the peak memory.
+            logits = {each: partial(worker.call, "logits") for each, worker in workers.items()}
+            scored = {each: logits[each] for each in rows if each[0] != FLOAT}
+            for each, kl in mean_divergences(logits[FLOAT, ONLY_SETTING], scored, windows).items():
+                rows[each]["KL"] = f"{kl:.3f}"
+        print(f"{options.model} on {machine()}, reading memory at {bandwidth / 1e9:.1f} GB/s.\n{versions(workers)}.")
+    print(f"A prompt of {lengths[0]} tokens, then {lengths[1]}, best of {options.rounds}. Ours is by {options.method}.")
+    print_table({"Engine": engines[name].title} | row for (name, _), row in rows.items())
 
 
 if __name__ == "__main__":
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
     main()

@@ -1,9 +1,5 @@
-"""Times a UNet and a VAE decoder of Stable Diffusion's widths, with random weights, in float32 and int8.
+"""The two large parts of Stable Diffusion."""
 
-python -m benchmarks.diffusion --size 512
-"""
-
-import argparse
 import copy
 import importlib
 from collections.abc import Callable
@@ -12,10 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.machine import cpu_name
-from benchmarks.options import at_least
-from benchmarks.report import table
-from benchmarks.rounds import best_seconds, seconds_of
+from benchmarks.harness.options import Parser, at_least
+from benchmarks.harness.report import Row, machine, print_table
+from benchmarks.harness.turns import best_seconds, seconds_of
 from optimum.intel import neural_compressor as inc
 from optimum.intel.neural_compressor.conversion.pipeline import convert
 from optimum.intel.neural_compressor.nn.layers import memory_footprint
@@ -45,7 +40,7 @@ PARTS = {"unet": ("UNet, one step", unet), "vae": ("VAE decoder", vae_decoder)}
 
 
 @torch.no_grad()
-def measure(title: str, module: torch.nn.Module, run: Run, rounds: int) -> list[dict[str, str]]:
+def measure(title: str, module: torch.nn.Module, run: Run, rounds: int) -> list[Row]:
     models = {"float32": module.eval()}
     for approach in ("dynamic", "static"):
         models[approach] = copy.deepcopy(module)
@@ -67,18 +62,14 @@ def measure(title: str, module: torch.nn.Module, run: Run, rounds: int) -> list[
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.diffusion", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS), help="default: both")
-    parser.add_argument("--size", type=at_least(64), default=256, help="an image's side (default: %(default)s)")
-    parser.add_argument("--rounds", type=at_least(1), default=3, help="default: %(default)s")
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    rows = []
-    for title, make in map(PARTS.__getitem__, options.parts):
-        rows += measure(title, *make(options.size // PIXELS_A_LATENT), options.rounds)
-    print(f"{cpu_name()}, {torch.get_num_threads()} threads, an image of {options.size} x {options.size}.\n")
-    print(table(rows))
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("diffusion", rounds=3)
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS), help="which to time")
+    parser.add_argument("--size", type=at_least(64), default=256, help="an image's side")
+    options = parser.parse(arguments)
+    parts, side = map(PARTS.__getitem__, options.parts), options.size // PIXELS_A_LATENT
+    print(f"{machine()}, an image of {options.size} x {options.size}.")
+    print_table(row for title, make in parts for row in measure(title, *make(side), options.rounds))
 
 
 if __name__ == "__main__":

@@ -1,59 +1,55 @@
-"""How far llama.cpp, on an exported file, is from the model that was exported.
+"""Exports each folder, and runs the file in llama.cpp's own programs."""
 
-python -m benchmarks.export --text wikitext2-test.txt smol-int4 smol-int8
-"""
-
-import argparse
-import contextlib
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import torch
+import numpy as np
 from transformers import AutoTokenizer
 
-from benchmarks.divergence import WINDOW_TOKENS, mean_divergences, split_windows
-from benchmarks.llama_programs import TOKEN_MULTIPLE, logits_of, missing_program
+from benchmarks.harness.divergence import WINDOW_TOKENS, mean_divergences, read_windows
+from benchmarks.harness.options import Parser, absolute, existing_file
+from benchmarks.harness.report import Row, print_table
+from benchmarks.harness.venvs import OPTIMUM_CLI, run
+from benchmarks.runners import llama_programs
+from benchmarks.runners.ours import stored_bytes
+from benchmarks.runners.pretrained import logits_of
 from optimum.intel.neural_compressor import INCModelForCausalLM
-from optimum.intel.neural_compressor.cli import export
-from optimum.intel.neural_compressor.cli.models import weight_bytes
-from optimum.intel.neural_compressor.model_files import Source
 
 
-@torch.no_grad()
-def measure(folder: str, file: Path, text: str) -> float:
+def divergence(folder: Path, file: Path, text: Path) -> float:
     """The mean of KL(our model ‖ llama.cpp), with each window as llama.cpp tokenizes it."""
     model, tokenizer = INCModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    divergences = []
-    for window in split_windows(tokenizer.encode(text, add_special_tokens=False)):
-        passage = tokenizer.decode(window)
-        while len(tokenizer.encode(passage)) % TOKEN_MULTIPLE:
+    passages = {}
+    for passage in map(tokenizer.decode, read_windows(folder, text)):
+        while len(tokenizer.encode(passage)) % llama_programs.TOKEN_MULTIPLE:
             passage = passage[:-1]
-        ids, theirs = logits_of(file, passage, 2 * WINDOW_TOKENS)
-        if ids.tolist() != tokenizer.encode(passage):
+        passages[tuple(tokenizer.encode(passage))] = passage
+
+    def theirs(window: list[int]) -> np.ndarray:
+        ids, logits = llama_programs.logits_of(file, passage := passages[tuple(window)], 2 * WINDOW_TOKENS)
+        if ids.tolist() != window:
             raise RuntimeError(f"llama.cpp and the tokenizer of {folder} disagree on {passage!r}.")
-        ours = model(ids[None]).logits[0]
-        engines = {"llama.cpp": lambda _, theirs=theirs: theirs.numpy()}
-        divergences.append(mean_divergences(lambda _, ours=ours: ours.numpy(), engines, [window])["llama.cpp"])  # type: ignore[misc]
-    return sum(divergences) / len(divergences)
+        return logits.numpy()
+
+    return mean_divergences(partial(logits_of, model), {file: theirs}, list(map(list, passages)))[file]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", help="quantized models")
-    parser.add_argument("--text", type=Path, required=True, help="a text of at least 4,096 tokens")
-    args = parser.parse_args()
-    if program := missing_program():
-        sys.exit(f"{program} is not on the PATH: install llama.cpp.")
-    text = args.text.read_text(encoding="utf-8")[:100_000]
-    print("| Model | Folder, MB | GGUF, MB | KL of llama.cpp from it |\n|---|---:|---:|---:|")
-    for folder in args.folders:
-        with tempfile.TemporaryDirectory() as scratch:
-            file = Path(scratch, "model.gguf")
-            with contextlib.redirect_stdout(sys.stderr):
-                export.run(argparse.Namespace(model=folder, output=str(file), format="gguf"))
-            sizes = f"{weight_bytes(Source(str(folder))) / 1e6:.1f} | {file.stat().st_size / 1e6:.1f}"
-            print(f"| {Path(folder).name} | {sizes} | {measure(folder, file, text):.4f} |", flush=True)
+def measure(folder: Path, text: Path) -> Row:
+    with tempfile.TemporaryDirectory() as scratch:
+        run(OPTIMUM_CLI, "inc", "export", "-m", folder, "-o", file := Path(scratch, "model.gguf"), "--format", "gguf")
+        sizes = {"Folder, MB": f"{stored_bytes(folder) / 1e6:.1f}", "GGUF, MB": f"{file.stat().st_size / 1e6:.1f}"}
+        return {"Model": folder.name, **sizes, "KL of llama.cpp from it": f"{divergence(folder, file, text):.4f}"}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("export")
+    parser.add_argument("folders", type=absolute, nargs="+", help="quantized models")
+    parser.add_argument("--text", type=existing_file, required=True, help="a text of at least 4,096 tokens")
+    options = parser.parse(arguments)
+    if program := llama_programs.missing_program():
+        parser.error(f"{program} is not on the PATH: install llama.cpp")
+    print_table(measure(folder, options.text) for folder in options.folders)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
-"""4-bit products on a GPU, beside PyTorch's int4 op and bfloat16. It ends with 1 if a target is missed.
+"""Products of one 4-bit matrix on a GPU."""
 
-python -m benchmarks.gpu
-"""
-
-import argparse
 import copy
 import math
 import sys
-import time
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from benchmarks.harness.options import Parser
+from benchmarks.harness.report import Row, print_table
+from benchmarks.harness.turns import best_seconds, seconds_of
 from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
 from optimum.intel.neural_compressor.kernels.devices import describe, find_device, synchronize
 from optimum.intel.neural_compressor.kernels.gpu import launch, ops
@@ -62,16 +61,9 @@ def as_one_call(products: Sequence[Product], x: torch.Tensor, in_graph: bool) ->
     return graph.replay
 
 
-def best_seconds(calls: dict[str, Callable[[], None]], device: torch.device, rounds: int) -> dict[str, float]:
-    best = dict.fromkeys(calls, math.inf)
-    for _ in range(rounds):
-        for name, call in calls.items():
-            synchronize(device)
-            start = time.perf_counter()
-            call()
-            synchronize(device)
-            best[name] = min(best[name], time.perf_counter() - start)
-    return best
+def turn(call: Callable[[], None], device: torch.device) -> float:
+    synchronize(device)
+    return seconds_of(call) + seconds_of(synchronize, device)
 
 
 def misses(seconds: dict[str, float], rows: int, is_largest: bool) -> list[str]:
@@ -86,36 +78,38 @@ def misses(seconds: dict[str, float], rows: int, is_largest: bool) -> list[str]:
     ]
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="gpu")
-    parser.add_argument("--outputs", type=int, nargs="+", default=[4096, 14336])
-    parser.add_argument("--inputs", type=int, default=4096)
-    parser.add_argument("--group-size", type=int, default=128)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 512])
-    parser.add_argument("--megabytes", type=float, default=400, help="of 4-bit weights that take turns")
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--eager", action="store_true", help="on CUDA, count the launches too: use no graph")
-    options = parser.parse_args(arguments)
-    device = find_device(options.device, "--device")
-    in_graph = device.type == "cuda" and not options.eager
-
-    names, missed = (CHOSEN, TRITON, INT4_OP, BFLOAT16), False
-    print(f"{describe(device)}, torch {torch.__version__}. Microseconds a product{', in a graph' * in_graph}.\n")
-    print("| Shape | Rows | Kernel |", " | ".join(names), "| Missed |\n" + "|---" * (4 + len(names)) + "|")
+def measure(options: Namespace, device: torch.device, in_graph: bool) -> Iterator[Row]:
     for outputs in options.outputs:
         weight = round_to_nearest(torch.randn(outputs, options.inputs).to(device), Scheme(4, options.group_size, False))
         products = contestants(weight, int(options.megabytes * 1e6))
         for rows in options.rows:
             x = torch.randn(rows, options.inputs).to(device, torch.bfloat16)
-            calls = {name: as_one_call(each, x, in_graph) for name, each in products.items()}
-            seconds = best_seconds(calls, device, options.rounds)
-            cells = [f"{seconds[name] / len(products[name]) * 1e6:.1f}" if name in seconds else "" for name in names]
-            short = misses(seconds, rows, outputs == max(options.outputs))
-            kernel = choose(products[CHOSEN][0].__self__.held, rows, x.dtype)
-            print(f"| {outputs} x {options.inputs} | {rows} | {kernel} |", " | ".join([*cells, ", ".join(short)]), "|")
-            missed = missed or bool(short)
-    return int(missed)
+            turns = {name: partial(turn, as_one_call(each, x, in_graph), device) for name, each in products.items()}
+            seconds = best_seconds(turns, options.rounds)
+            yield {
+                "Shape": f"{outputs} x {options.inputs}",
+                "Rows": str(rows),
+                "Kernel": str(choose(products[CHOSEN][0].__self__.held, rows, x.dtype)),
+                **{name: f"{seconds[name] / len(each) * 1e6:.1f}" for name, each in products.items()},
+                "Missed": ", ".join(misses(seconds, rows, outputs == max(options.outputs))),
+            }
+
+
+def main(arguments: list[str] | None = None) -> int:
+    add = (parser := Parser("gpu", rounds=10)).add_argument
+    add("--device", default="gpu", help="such as cuda or xpu:1")
+    add("--outputs", type=int, nargs="+", default=[4096, 14336], help="of each matrix")
+    add("--inputs", type=int, default=4096, help="of all")
+    add("--group-size", type=int, default=128, help="asymmetric")
+    add("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 512], help="of the inputs")
+    add("--megabytes", type=float, default=400, help="of 4-bit weights that take turns")
+    add("--eager", action="store_true", help="on CUDA, count the launches too: use no graph")
+    options = parser.parse(arguments)
+    device = find_device(options.device, "--device")
+    in_graph = device.type == "cuda" and not options.eager
+    print(f"{describe(device)}, torch {torch.__version__}. Microseconds a product{', in a graph' * in_graph}.")
+    print_table(rows := list(measure(options, device, in_graph)))
+    return int(any(row["Missed"] for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,16 @@
-"""Our kernels beside IPEX 2.8's, on the same 4-bit matrix. It needs the `ipex` extra.
+"""Products of one 4-bit matrix, with IPEX at its best setting."""
 
-python -m benchmarks.ipex
-"""
-
-import argparse
 import importlib
-import sys
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.machine import cpu_name
-from benchmarks.matrix import seconds_each
-from benchmarks.rounds import best_seconds, seconds_of
+from benchmarks.harness.options import Parser
+from benchmarks.harness.report import machine, print_table, progress
+from benchmarks.harness.turns import best_seconds, seconds_each, seconds_of
 from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
 from optimum.intel.neural_compressor.kernels import library
 from optimum.intel.neural_compressor.kernels.ipex import (
@@ -75,9 +71,9 @@ def fastest_setting(ipex: Any, weight: QuantizedWeight, x: torch.Tensor) -> Sett
             if is_right(layer, part, given):
                 turns[setting] = partial(seconds_of, layer, given)
             else:
-                print(f"IPEX is wrong at {len(x)} rows with {setting}.", file=sys.stderr)
+                progress(f"IPEX is wrong at {len(x)} rows with {setting}.")
         except RuntimeError as error:
-            print(f"IPEX fails at {len(x)} rows with {setting}: {error}", file=sys.stderr)
+            progress(f"IPEX fails at {len(x)} rows with {setting}: {error}")
     seconds = best_seconds(turns, rounds=3)
     return min(seconds, key=seconds.__getitem__)
 
@@ -103,35 +99,28 @@ def compare(
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=4096, help="inputs, and outputs")
-    parser.add_argument("--group-size", type=int, default=128)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 128])
-    parser.add_argument("--megabytes", type=int, default=400, help="of copies taken in turn, to leave the caches")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+def main(arguments: list[str] | None = None) -> None:
+    add = (parser := Parser("ipex", rounds=3)).add_argument
+    add("--size", type=int, default=4096, help="inputs, and outputs")
+    add("--group-size", type=int, default=128, help="of 4 bits")
+    add("--rows", type=int, nargs="+", default=[1, 128], help="of the inputs")
+    add("--megabytes", type=int, default=400, help="of copies taken in turn, to leave the caches")
+    options = parser.parse(arguments)
     if reason := import_obstacle("cpu"):
-        sys.exit(f"error: {reason}.")
-    ipex = importlib.import_module(PACKAGE)
-    torch.manual_seed(0)
-    values, wins = torch.randn(options.size, options.size), []
-
-    print(f"{options.size} x {options.size}, 4 bits in groups of {options.group_size}. {cpu_name()}.")
+        parser.error(reason)
+    ipex, values, table, wins = importlib.import_module(PACKAGE), torch.randn(options.size, options.size), [], []
+    for rows, symmetric in itertools.product(options.rows, (False, True)):
+        weight = round_to_nearest(values, Scheme(4, options.group_size, symmetric))
+        setting, (ours, packed, floats) = compare(ipex, weight, rows, options.megabytes << 20, options.rounds)
+        row = {"Rows": str(rows), "Weights": f"{'a' * (not symmetric)}symmetric", "Ours, ms": f"{ours * 1e3:.2f}"}
+        row |= {"IPEX, ms": f"{packed * 1e3:.1f}", "Its best setting": str(setting)}
+        table += [row | {"Ours against it": f"{packed / ours:.1f} x", "Against its float32": f"{floats / ours:.1f} x"}]
+        wins.append(ours < packed)
     theirs = "its tuned kernels" if has_cpu_kernels(ipex) else "its reference code: this CPU lacks AVX512-FP16"
-    print(f"{torch.get_num_threads()} threads. We run {library.load().isa}, and IPEX runs {theirs}.\n")
-    print("| Rows | Weights | Ours, ms | IPEX, ms | Its best setting | Ours against it | Against IPEX's float32 |")
-    print("|---:|---|---:|---:|---|---:|---:|")
-    for rows in options.rows:
-        for symmetric in (False, True):
-            weight = round_to_nearest(values, Scheme(4, options.group_size, symmetric))
-            setting, (ours, packed, floats) = compare(ipex, weight, rows, options.megabytes << 20, options.rounds)
-            figures = (
-                f"{ours * 1e3:.2f} | {packed * 1e3:.1f} | {setting} | {packed / ours:.1f} x | {floats / ours:.1f} x"
-            )
-            print(f"| {rows} | {'a' * (not symmetric)}symmetric | {figures} |", flush=True)
-            wins.append(ours < packed)
-    print(f"\nTarget, faster than IPEX at every number of rows: {'met' if all(wins) else 'MISSED'}.")
+    print(f"{options.size} x {options.size}, 4 bits in groups of {options.group_size}. {machine()}.")
+    print(f"We run {library.load().isa}, and IPEX runs {theirs}.")
+    print_table(table)
+    print(f"The target, to be faster than IPEX at every number of rows, is {'met' if all(wins) else 'missed'}.")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""LoRA on a quantized model: a step's memory and time beside float32, and how much of an adapter a merge keeps."""
+"""Trains and merges adapters."""
 
 import argparse
 import copy
+import itertools
+import math
 import multiprocessing
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,22 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
+from benchmarks.harness.options import Parser
+from benchmarks.harness.report import print_table
+from benchmarks.harness.turns import seconds_of, take_turns
+from benchmarks.runners.base import DECODE, GREEDY
+from benchmarks.runners.pretrained import time_generate
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from optimum.intel.neural_compressor.algorithms.rtn import round_to_nearest
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
 from optimum.intel.neural_compressor.evaluation.memory import watch_memory
-from optimum.intel.neural_compressor.evaluation.speed import measure_speed
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.nn.layers import install
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
 
 LENGTH, BATCH, SCORED_WINDOWS = 128, 2, 24
 MERGE_BITS = (8, 6, 4)
+PROMPT = torch.arange(100, 116)[None]
 
 
 def trainer(name: str, checkpointing: bool = False) -> tuple[Any, Callable[[torch.Tensor], None]]:
@@ -52,24 +59,19 @@ def peak_bytes(name: str, checkpointing: bool, ids: torch.Tensor) -> tuple[int, 
 
 
 def compare_memory(options: argparse.Namespace) -> None:
-    print("| Model | Checkpointing | Weights and adapters, MB | Peak, MB |\n|---|---|---:|---:|")
-    for name in (options.model, options.reference):
-        for checkpointing in (True, False):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                sizes = pool.apply(peak_bytes, (name, checkpointing, torch.randint(256, (1, LENGTH))))
-            print(f"| {name} | {checkpointing} | {sizes[0] / 1e6:,.0f} | {sizes[1] / 1e6:,.0f} |", flush=True)
+    rows = []
+    for name, checkpointing in itertools.product((options.model, options.reference), (True, False)):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            held, peak = pool.apply(peak_bytes, (name, checkpointing, torch.randint(256, (1, LENGTH))))
+        sizes = {"Weights and adapters, MB": f"{held / 1e6:,.0f}", "Peak, MB": f"{peak / 1e6:,.0f}"}
+        rows.append({"Model": name, "Checkpointing": str(checkpointing)} | sizes)
+    print_table(rows)
 
 
 def compare_steps(options: argparse.Namespace) -> None:
-    steps = [trainer(name)[1] for name in (options.model, options.reference)]
-    seconds: list[list[float]] = [[], []]
-    for _ in range(1 + options.rounds):
-        for step, times in zip(steps, seconds, strict=True):
-            start = time.perf_counter()
-            step(torch.randint(256, (1, LENGTH)))
-            times.append(time.perf_counter() - start)
-    ours, theirs = (statistics.median(times[1:]) for times in seconds)
-    print(f"A step takes {ours:.2f} s, and in float32 {theirs:.2f} s: {theirs / ours:.2f} x.")
+    ids, names = torch.randint(256, (1, LENGTH)), (options.model, options.reference)
+    seconds = take_turns({name: partial(seconds_of, trainer(name)[1], ids) for name in names}, options.rounds)
+    print_table({"Model": name, "A step, s": f"{statistics.median(each):.2f}"} for name, each in seconds.items())
 
 
 def windows_of(path: Path, name: str) -> torch.Tensor:
@@ -103,27 +105,29 @@ def compare_merges(options: argparse.Namespace) -> None:
     models |= {f"bits={bits}": copy.deepcopy(adapted).merge_and_unload(bits=bits) for bits in MERGE_BITS}
     if options.text is None:
         models["Not merged"] = adapted
-        speeds = [[measure_speed(model, 16, 64, seed).decode or 0 for model in models.values()] for seed in range(5)]
-        for name, column in zip(models, zip(*speeds, strict=True), strict=True):
-            print(f"{name}: {statistics.median(column):.1f} tokens/s")
-        return
+        turns = {name: partial(time_generate, model, input_ids=PROMPT, **GREEDY) for name, model in models.items()}
+        return print_table(
+            {"Merge": name, "Decode, tokens/s": f"{1 / statistics.median(each[DECODE] for each in seconds):.1f}"}
+            for name, seconds in take_turns(turns, options.rounds).items()
+        )
     windows = list(windows_of(options.text, options.model)[:SCORED_WINDOWS])
     errors = {name: measure_divergence(model, adapted, windows) for name, model in models.items()}
-    before, learnt = torch.tensor([(first := errors["No adapter"]).perplexity, first.reference_perplexity]).log()
-    print(f"Loss {before:.3f}, with the adapter {learnt:.3f}.\n| Merge | MB | Gain kept | KL |\n|---|---:|---:|---:|")
-    for name, error in errors.items():
-        kept = (before - torch.tensor(error.perplexity).log()) / (before - learnt)
-        print(f"| {name} | {models[name].get_memory_footprint() / 1e6:.0f} | {kept:.0%} | {error.kl:.4f} |")
+    before, learnt = map(math.log, ((first := errors["No adapter"]).perplexity, first.reference_perplexity))
+    print(f"Loss {before:.3f}, with the adapter {learnt:.3f}.")
+    print_table(
+        {"Merge": name, "MB": f"{models[name].get_memory_footprint() / 1e6:.0f}", "KL": f"{error.kl:.4f}"}
+        | {"Gain kept": f"{(before - math.log(error.perplexity)) / (before - learnt):.0%}"}
+        for name, error in errors.items()
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("lora", rounds=5)
     parser.add_argument("model", help="a quantized folder")
-    commands = parser.add_subparsers(required=True)
+    commands = parser.add_subparsers(required=True, parser_class=argparse.ArgumentParser)
     for name, run in {"memory": compare_memory, "steps": compare_steps}.items():
         (command := commands.add_parser(name)).set_defaults(run=run)
         command.add_argument("reference", help="the float model")
-    command.add_argument("--rounds", type=int, default=5)
     (command := commands.add_parser("train")).set_defaults(run=train)
     command.add_argument("text", type=Path)
     command.add_argument("output", type=Path, help="gets a folder for each number of steps")
@@ -131,7 +135,7 @@ def main() -> None:
     (command := commands.add_parser("merge")).set_defaults(run=compare_merges)
     command.add_argument("adapter")
     command.add_argument("--text", type=Path, help="to score on; without it, decoding is timed")
-    options = parser.parse_args()
+    options = parser.parse(arguments)
     options.run(options)
 
 

@@ -1,16 +1,13 @@
-"""One large matrix on our kernels, beside the memory bandwidth and float32.
+"""Products of one matrix with 1 to 256 rows."""
 
-python -m benchmarks.matrix --bits 4 5 6
-"""
-
-import argparse
-import time
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
-from benchmarks.bandwidth import read_bandwidth
+from benchmarks.harness.options import Parser, at_least
+from benchmarks.harness.report import machine, print_table
+from benchmarks.harness.turns import MEMORY, best_seconds, memory_turn, seconds_each, seconds_of
 from optimum.intel.neural_compressor.kernels import library
 from optimum.intel.neural_compressor.kernels.backends import pack
 from optimum.intel.neural_compressor.weight import BITS, QuantizedWeight, Scheme, word_count
@@ -26,45 +23,37 @@ def random_weight(scheme: Scheme) -> QuantizedWeight:
     return QuantizedWeight(scheme, INPUTS, words, scales, torch.ones(scales.shape, dtype=torch.uint8))
 
 
-def seconds_each(products: list[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor) -> float:
-    start = time.perf_counter()
-    for product in products:
-        product(x)
-    return (time.perf_counter() - start) / len(products)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, nargs="+", choices=BITS, default=[4])
-    parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 256])
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    matrices = {}
+def main(arguments: list[str] | None = None) -> None:
+    add = (parser := Parser("matrix", rounds=5)).add_argument
+    add("--bits", type=int, nargs="+", choices=BITS, default=[4], help="widths to compare")
+    add("--group-size", type=int, default=64, help="asymmetric")
+    add("--rows", type=at_least(1), nargs="+", default=[1, 2, 4, 8, 16, 256], help="of the inputs")
+    options, matrices = parser.parse(arguments), {}
     for bits in options.bits:
         weight = random_weight(Scheme(bits, options.group_size, symmetric=False))
         matrices[bits] = [pack(weight) for _ in range(TOTAL_BYTES // weight.words.nbytes)]
-    floats = [partial(torch.nn.functional.linear, weight=weight.dequantize())]
-
-    bandwidth, theirs = 0.0, dict.fromkeys(options.rows, torch.inf)
-    ours = {(rows, bits): torch.inf for rows in options.rows for bits in matrices}
-    for _ in range(options.rounds):
-        bandwidth = max(bandwidth, read_bandwidth(rounds=1))
-        for rows in options.rows:
-            x = torch.randn(rows, INPUTS)
-            for bits, copies in matrices.items():
-                products = [matrix.linear for matrix in copies[: 600 // rows + 1]]
-                ours[rows, bits] = min(ours[rows, bits], seconds_each(products, x))  # type: ignore[arg-type]
-            theirs[rows] = min(theirs[rows], seconds_each(floats, x))  # type: ignore[arg-type]
-
-    print(f"{OUTPUTS} x {INPUTS}, group size {options.group_size}, asymmetric.")
-    print(f"{library.load().isa}, {torch.get_num_threads()} threads. Memory reads at {bandwidth / 1e9:.1f} GB/s.\n")
-    print("| Rows | Bits | GB/s | Share of the bandwidth | Billion operations a second | Against float32 |")
-    print("|---|---|---|---|---|---|")
-    for (rows, bits), seconds in ours.items():
-        read, rate = matrices[bits][0].nbytes / seconds, 2 * rows * INPUTS * OUTPUTS / seconds
-        figures = f"{read / 1e9:.1f} | {read / bandwidth:.0%} | {rate / 1e9:.0f} | {theirs[rows] / seconds:.1f} x"
-        print(f"| {rows} | {bits} | {figures} |")
+    turns: dict[Any, Any] = {MEMORY: memory_turn}
+    floats = weight.dequantize()
+    for rows in options.rows:
+        x = torch.randn(rows, INPUTS)
+        for bits, copies in matrices.items():
+            turns[rows, bits] = partial(seconds_each, [matrix.linear for matrix in copies[: 600 // rows + 1]], x)
+        turns[rows] = partial(seconds_of, torch.nn.functional.linear, x, floats)
+    seconds = best_seconds(turns, options.rounds)
+    print(f"{OUTPUTS} x {INPUTS}, in groups of {options.group_size}. {machine()}, {library.load().isa}.")
+    print(f"Memory reads at {1e-9 / seconds[MEMORY]:.1f} GB/s.")
+    print_table(
+        {
+            "Rows": str(rows),
+            "Bits": str(bits),
+            "GB/s": f"{copies[0].nbytes / seconds[rows, bits] / 1e9:.1f}",
+            "Share of the bandwidth": f"{copies[0].nbytes * seconds[MEMORY] / seconds[rows, bits]:.0%}",
+            "Billion operations a second": f"{2 * rows * INPUTS * OUTPUTS / seconds[rows, bits] / 1e9:.0f}",
+            "Against float32": f"{seconds[rows] / seconds[rows, bits]:.1f} x",
+        }
+        for rows in options.rows
+        for bits, copies in matrices.items()
+    )
 
 
 if __name__ == "__main__":

@@ -1,68 +1,52 @@
-"""One quantized folder against itself: batches, threads, and the native path against the general one.
+"""One model at several batch sizes and thread counts."""
 
-python -m benchmarks.scaling FOLDER --text TEST.txt
-"""
-
-import argparse
 import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
-from transformers import AutoTokenizer
 
+from benchmarks.harness.divergence import mean_divergences, read_windows
+from benchmarks.harness.options import Parser, at_least, existing_file
+from benchmarks.harness.report import machine, print_table
+from benchmarks.harness.turns import best_seconds
+from benchmarks.runners.base import DECODE, FIRST_TOKEN, GREEDY, Seconds
+from benchmarks.runners.pretrained import logits_of, time_generate
 from optimum.intel.neural_compressor import INCModelForCausalLM
-from optimum.intel.neural_compressor.data.windows import token_windows
-from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
-from optimum.intel.neural_compressor.evaluation.speed import Stopwatch
-from optimum.intel.neural_compressor.runtime.scope import SWITCH
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 48
+PROMPT_TOKENS = 256
 
 
-def rates(model: Any, batch: int, threads: int) -> torch.Tensor:
-    """Prompt and decode tokens a second, over the whole batch."""
+def turn(model: Any, batch: int, threads: int) -> Seconds:
+    """For one token of the whole batch."""
     torch.set_num_threads(threads)
     ids = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS))
-    stopwatch = Stopwatch()
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, stopping_criteria=[stopwatch], **lengths)
-    speed = stopwatch.speed(PROMPT_TOKENS)
-    return batch * torch.tensor([speed.prompt, speed.decode])
+    seconds = time_generate(model, input_ids=ids, attention_mask=torch.ones_like(ids), **GREEDY)
+    return {"Prompt": seconds[FIRST_TOKEN] / ids.numel(), "Decode": seconds[DECODE] / batch}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--text", type=Path, help="text to compare the two paths on")
-    parser.add_argument("--batches", type=int, nargs="*", default=[2, 4, 8])
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    model, threads = INCModelForCausalLM.from_pretrained(options.folder), torch.get_num_threads()
-
-    cases = [(1, 1), *((batch, threads) for batch in (1, *options.batches))]
-    best = {case: torch.zeros(2) for case in cases}
-    for _ in range(options.rounds):
-        for case in best:
-            best[case] = torch.maximum(best[case], rates(model, *case))
-    print(
-        "| Batch | Threads | Prompt, tokens/s | Decode, tokens/s | Against batch 1 on all threads |\n"
-        + "|---" * 5
-        + "|"
+def main(arguments: list[str] | None = None) -> None:
+    add = (parser := Parser("scaling", rounds=3)).add_argument
+    add("folder")
+    add("--text", type=existing_file, help="text to compare the two paths on")
+    add("--batches", type=at_least(1), nargs="*", default=[2, 4, 8], help="beside 1")
+    options = parser.parse(arguments)
+    model = INCModelForCausalLM.from_pretrained(options.folder)
+    cases = [(1, 1), *((batch, options.threads) for batch in (1, *options.batches))]
+    seconds = best_seconds({case: partial(turn, model, *case) for case in cases}, options.rounds)
+    usual = seconds[1, options.threads]
+    print(f"{machine()}. In brackets, against batch 1 on all threads.")
+    print_table(
+        {"Batch": str(batch), "Threads": str(threads)}
+        | {f"{part}, tokens/s": f"{1 / own:,.1f} ({usual[part] / own:.2f} x)" for part, own in parts.items()}
+        for (batch, threads), parts in seconds.items()
     )
-    for (batch, count), pair in best.items():
-        ratios = pair / best[1, threads]
-        print(f"| {batch} | {count} | {pair[0]:.0f} | {pair[1]:.1f} | {ratios[0]:.2f} / {ratios[1]:.2f} |")
-
     if options.text:
-
-        def general(*args: Any, **kwargs: Any) -> Any:
-            with mock.patch.dict(os.environ, {SWITCH: "0"}):
-                return model(*args, **kwargs)
-
-        windows = token_windows(options.text, AutoTokenizer.from_pretrained(options.folder), 8, 512)
-        print(f"\nKL of the native path from the general one: {measure_divergence(model, general, windows).kl:.4f}")
+        native = partial(logits_of, model)
+        general = mock.patch.dict(os.environ, OPTIMUM_INC_RUNTIME="0")(native)
+        kl = mean_divergences(general, {"native": native}, read_windows(options.folder, options.text))["native"]
+        print(f"KL of the native path from the general one: {kl:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,5 @@
-"""What installing this package adds to the start of `optimum-cli --help`, and of any Python program.
+"""Two venvs, which differ only in this package."""
 
-python -m benchmarks.startup
-"""
-
-import argparse
 import os
 import subprocess
 import sys
@@ -13,13 +9,17 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.commands import ROOT, run
-from benchmarks.machine import cpu_name
-from benchmarks.rounds import best_seconds, seconds_of
+import torch
+
+from benchmarks.harness.options import Parser
+from benchmarks.harness.report import machine, print_table
+from benchmarks.harness.turns import best_seconds, seconds_of
+from benchmarks.harness.venvs import run
+from benchmarks.harness.worker import ROOT
 
 HELP = "optimum-cli --help"
 COMMANDS = (HELP, "python -c pass")
-TARGET_SECONDS = 0.2
+TARGET_MS = 200
 
 
 def make_venv(folder: Path, *packages: str | Path) -> Path:
@@ -27,7 +27,7 @@ def make_venv(folder: Path, *packages: str | Path) -> Path:
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     [site] = folder.glob("lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    pip: list[str | Path] = [folder / "bin" / "python", "-m", "pip"]
+    pip = [folder / "bin" / "python", "-m", "pip"]
     run(*pip, "install", "--no-deps", "--ignore-installed", f"optimum=={version('optimum')}", *packages)
     return folder
 
@@ -35,30 +35,28 @@ def make_venv(folder: Path, *packages: str | Path) -> Path:
 def output_of(venv: Path, command: str) -> str:
     program, *arguments = command.split()
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     return subprocess.check_output([venv / "bin" / program, *arguments], cwd=venv, env=variables, text=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("startup", rounds=15)
     parser.add_argument("--package", type=Path, default=ROOT, help="a wheel, which saves building the checkout")
-    parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
+    options = parser.parse(arguments)
     with tempfile.TemporaryDirectory() as folder:
         venvs = make_venv(Path(folder, "without")), make_venv(Path(folder, "with"), options.package.resolve())
         if ["inc" in output_of(venv, HELP).split() for venv in venvs] != [False, True]:
             sys.exit("Only one of the two environments may have `inc`. Run this from an editable install.")
         keys = [(venv, command) for command in COMMANDS for venv in venvs]
         seconds = best_seconds({key: partial(seconds_of, output_of, *key) for key in keys}, options.rounds)
-
-    print(f"{cpu_name()}, Optimum {version('optimum')}. The best of {options.rounds}.\n")
-    print("| | Without, ms | With, ms | Added, ms |\n|---|---:|---:|---:|")
-    added = {}
-    for command in COMMANDS:
-        before, after = (seconds[venv, command] for venv in venvs)
-        added[command] = after - before
-        print(f"| `{command}` | {before * 1e3:.1f} | {after * 1e3:.1f} | {added[command] * 1e3:.1f} |")
-    verdict = "met" if added[HELP] < TARGET_SECONDS else "MISSED"
-    print(f"\nTarget, under {TARGET_SECONDS} s added to `{HELP}`: {verdict}.")
+    times = {command: [1e3 * seconds[venv, command] for venv in venvs] for command in COMMANDS}
+    print(f"{machine()}, Optimum {version('optimum')}. The best of {options.rounds}.")
+    print_table(
+        {"Command": name, "Without, ms": f"{old:.1f}", "With, ms": f"{new:.1f}", "Added, ms": f"{new - old:.1f}"}
+        for name, (old, new) in times.items()
+    )
+    verdict = "met" if times[HELP][1] - times[HELP][0] < TARGET_MS else "missed"
+    print(f"The target, under {TARGET_MS} ms added to `{HELP}`, is {verdict}.")
 
 
 if __name__ == "__main__":

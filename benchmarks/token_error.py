@@ -1,9 +1,5 @@
-"""How far the worst of an encoder's tokens are from float32, which a mean hides.
+"""The cosine of each token's last hidden state with float32's."""
 
-python -m benchmarks.token_error --model answerdotai/ModernBERT-base --text wikitext2-test.txt
-"""
-
-import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,8 +8,8 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.families.pretrained import QUANTIZATIONS
-from benchmarks.options import at_least, existing_file
-from benchmarks.report import table
+from benchmarks.harness.options import Parser, at_least, existing_file
+from benchmarks.harness.report import Row, print_table
 from optimum.intel.neural_compressor import INCModel
 
 TOKENS, BATCH = 64, 16
@@ -35,7 +31,7 @@ def outputs(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return torch.cat([model(batch).last_hidden_state.float() for batch in ids.split(BATCH)])
 
 
-def cells(found: torch.Tensor, exact: torch.Tensor) -> dict[str, str]:
+def cells(found: torch.Tensor, exact: torch.Tensor) -> Row:
     """Both are [texts, tokens, width]."""
     cosines = torch.cosine_similarity(found, exact, dim=-1)
     return {
@@ -46,19 +42,19 @@ def cells(found: torch.Tensor, exact: torch.Tensor) -> dict[str, str]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True)
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("token_error")
+    parser.add_argument("--model", required=True, help="an encoder")
     parser.add_argument("--text", type=existing_file, required=True, help="one paragraph a line")
-    parser.add_argument("--texts", type=at_least(1), default=128, help="default: %(default)s")
-    options = parser.parse_args()
+    parser.add_argument("--texts", type=at_least(1), default=128, help="paragraphs to score")
+    options = parser.parse(arguments)
     lines = options.text.read_text("utf-8").splitlines()
     rows = AutoTokenizer.from_pretrained(options.model)(lines, truncation=True, max_length=TOKENS).input_ids
     if len(rows := [row for row in rows if len(row) == TOKENS]) < options.texts:
         parser.error(f"{options.text} has only {len(rows)} lines of {TOKENS} tokens or more")
     ids = torch.tensor(rows[:: len(rows) // options.texts][: options.texts])
     exact = outputs(AutoModel.from_pretrained(options.model, dtype=torch.float32), ids)
-    print(table([{"Model": name} | cells(outputs(load(options.model), ids), exact) for name, load in LOADERS.items()]))
+    print_table({"Model": name} | cells(outputs(load(options.model), ids), exact) for name, load in LOADERS.items())
 
 
 if __name__ == "__main__":

@@ -9,12 +9,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import venvs
 from benchmarks.accuracy.entry import Duration, Job, Record, load_float
-from benchmarks.commands import run
-from benchmarks.conversion.auto_round_tuning import GROUP_SIZE, SAMPLES_A_STEP, STEPS, WEIGHTS_NAME, WINDOWS_NAME
+from benchmarks.harness.venvs import convert_in, python_of
+from benchmarks.runners.auto_round import GROUP_SIZE, SAMPLES_A_STEP, STEPS, WEIGHTS_NAME, WINDOWS_NAME
 
-SIZE_NOTE = "the size that its bits take with float16 scales and 8-bit embeddings; it is scored with float embeddings"
+SIZE_NOTE = "what its bits take with float16 scales and 8-bit embeddings; it is scored with float embeddings"
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,10 @@ class AutoRound:
         job.calibration_windows()
 
     def quantize(self, job: Job, folder: Path) -> Record:
-        python = venvs.auto_round(job.work_dir)
+        python = python_of("auto-round", job.work_dir)
         save_file({"windows": job.calibration_windows()}, folder / WINDOWS_NAME)
         start = Duration.now()
-        run(python, "-m", "benchmarks.conversion.auto_round_tuning", job.source, folder, str(self.bits))
+        convert_in(python, "auto_round", job.source, folder, self.bits)
         duration = Duration.now() - start
         with safe_open(folder / WEIGHTS_NAME, "pt") as weights, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.source))

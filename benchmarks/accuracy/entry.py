@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.conversion.cache import digest
-from benchmarks.divergence import WINDOW_TOKENS
+from benchmarks.harness.cache import digest
+from benchmarks.harness.divergence import WINDOW_TOKENS
 from optimum.intel.neural_compressor.data.windows import token_windows
 
 RECORD_NAME = "record.json"
@@ -29,6 +29,10 @@ class Job:
     @property
     def calibration_key(self) -> str:
         return f"{digest(self.calibration.read_bytes())}x{self.windows}"
+
+    @property
+    def entries(self) -> Path:
+        return self.cache / f"entries-{self.calibration_key}"
 
     def calibration_windows(self) -> torch.Tensor:
         """[windows, tokens]: those that `optimum-cli inc quantize` takes from the same text."""

@@ -12,9 +12,9 @@ from transformers import AutoConfig
 
 from benchmarks.accuracy.entry import Duration, Job, Record, load_float
 from benchmarks.accuracy.importance import write_importance
-from benchmarks.commands import run
-from benchmarks.conversion.cache import cached
-from benchmarks.conversion.gguf_f16 import write_f16
+from benchmarks.harness.cache import cached
+from benchmarks.harness.venvs import run
+from benchmarks.runners.llama_programs import write_f16
 from optimum.intel.neural_compressor.checkpoint.gguf.families import family_of
 from optimum.intel.neural_compressor.checkpoint.gguf.tensors import added_value, gguf_name, row_order
 

@@ -2,16 +2,16 @@
 
 import shlex
 import subprocess
-import sysconfig
 from argparse import ArgumentParser
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.accuracy.entry import Duration, Job, Record
-from benchmarks.divergence import WINDOW_TOKENS
+from benchmarks.harness.divergence import WINDOW_TOKENS
+from benchmarks.harness.venvs import OPTIMUM_CLI
+from benchmarks.harness.worker import memory
 from benchmarks.runners.ours import stored_bytes
-from benchmarks.server import memory
 from optimum.commands.register.register_optimum_inc import _Quantize
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from optimum.intel.neural_compressor.configuration.values import read_method
@@ -43,8 +43,7 @@ class Ours:
         return [*paths, *text, *self.flags]  # Of two values for a flag, the last counts.
 
     def quantize(self, job: Job, folder: Path) -> Record:
-        cli = str(Path(sysconfig.get_path("scripts"), "optimum-cli"))
-        command = [cli, "inc", "quantize", *self.arguments(job, folder / "model")]
+        command = [str(OPTIMUM_CLI), "inc", "quantize", *self.arguments(job, folder / "model")]
         start = Duration.now()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process, (folder / "log").open("w") as log:
             try:

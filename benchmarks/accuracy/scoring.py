@@ -11,9 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.accuracy.entry import Job, load_float
-from benchmarks.checkpoints import read_windows
-from benchmarks.conversion.cache import cached, digest
-from benchmarks.divergence import SCORED
+from benchmarks.harness.cache import cached, digest
+from benchmarks.harness.divergence import SCORED, read_windows
 
 
 @dataclass(frozen=True)

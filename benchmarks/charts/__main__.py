@@ -1,17 +1,17 @@
 """`python -m benchmarks.charts` draws docs/charts/ anew. It measures nothing."""
 
-import argparse
 import json
 from pathlib import Path
 
 from benchmarks.charts import error, speed
+from benchmarks.harness.options import Parser
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 CHARTS = {"speed.png": speed, "error.png": error}
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.charts", description="Draw the README's charts.")
+    parser = Parser("charts")
     parser.add_argument("--output", type=Path, default=DOCS / "charts", help="the folder to write")
     folder = parser.parse_args(arguments).output
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,7 @@
 """Language models at their real shapes: decoding against the memory's bandwidth, and prompts against a Llama's."""
 
 import json
-import sys
 from argparse import Namespace
-from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,21 +11,22 @@ from safetensors import safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from benchmarks.conversion.cache import cached, digest
-from benchmarks.families.figures import Figure
+from benchmarks.families import figure
 from benchmarks.families.random_model import write_random_model
 from benchmarks.families.shapes import LLAMA, Shape
-from benchmarks.results import DEFAULT_SETTING, Trial
-from benchmarks.rounds import make_prompts, run_rounds
+from benchmarks.harness.cache import cached, digest
+from benchmarks.harness.engines import Engine, started
+from benchmarks.harness.report import Row
+from benchmarks.harness.turns import MEMORY, best_seconds, memory_turn
+from benchmarks.runners.base import DECODE, FIRST_TOKEN
 from benchmarks.runners.ours import stored_bytes
-from benchmarks.worker import Worker
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 24
-DECODE_TARGET, PROMPT_TARGET = 0.75, 0.7
+DECODE_TARGET, PROMPT_TARGET, SHARE = 0.75, 0.7, "{:.1%}"
 
 
 def convert(shape: Shape, options: Namespace) -> Path:
-    name = f"{shape.title}-random-{digest(json.dumps(shape.sizes).encode())}"
+    name = f"{shape.title}-random-{digest(json.dumps(shape.sizes))}"
     return cached(options.work_dir / "models" / name, partial(write_random_model, shape.config()), options.remake)
 
 
@@ -57,43 +56,28 @@ def skeleton(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config)
 
 
-def figures(trials: dict[str, Trial], shape: Shape, folder: Path, bandwidth: float) -> list[Figure]:
-    """`trials` are by title, and hold Llama's."""
-    title, trial = f"{shape.title}, random weights, 4 bits", trials[shape.title]
-    decoded, read = max(trial.decode_rates), bytes_read(shape.config(), folder)
-    decode = Figure(
-        f"{title}, decode",
-        f"{decoded:.1f} tokens/s of {read / 1e6:,.0f} MB",
-        f"memory, {bandwidth / 1e9:.1f} GB/s",
-        decoded * read / bandwidth,
-        DECODE_TARGET,
-        is_share=True,
-    )
+def figures(seconds: dict[str, Any], shape: Shape, folder: Path) -> list[Row]:
+    """`seconds` are by title, and hold Llama's and the memory's."""
+    title, step = f"{shape.title}, random weights, 4 bits", seconds[shape.title][DECODE]
+    read, bandwidth = bytes_read(shape.config(), folder), 1 / seconds[MEMORY]
+    cells = f"{1 / step:.1f} tokens/s of {read / 1e6:,.0f} MB", f"memory, {bandwidth / 1e9:.1f} GB/s"
+    decode = figure(f"{title}, decode", *cells, read / step / bandwidth, DECODE_TARGET, SHARE)
     if shape is LLAMA:
         return [decode]
-    ours, llama = (max(trials[each.title].prompt_rates) * prompt_operations(each.config()) for each in (shape, LLAMA))
-    prompt = Figure(
-        f"{title}, prompt of {PROMPT_TOKENS}",
-        f"{ours / 1e9:,.0f} billion operations/s",
-        f"{LLAMA.title}, {llama / 1e9:,.0f}",
-        ours / llama,
-        PROMPT_TARGET,
-        is_share=True,
+    ours, llama = (
+        PROMPT_TOKENS * prompt_operations(each.config()) / seconds[each.title][FIRST_TOKEN] for each in (shape, LLAMA)
     )
-    return [decode, prompt]
+    cells = f"{ours / 1e9:,.0f} billion operations/s", f"{LLAMA.title}, {llama / 1e9:,.0f}"
+    return [decode, figure(f"{title}, prompt of {PROMPT_TOKENS}", *cells, ours / llama, PROMPT_TARGET, SHARE)]
 
 
-def run_row(shape: Shape, options: Namespace) -> list[Figure]:
+def measure(shape: Shape, options: Namespace) -> list[Row]:
     shapes = [LLAMA] if shape is LLAMA else [shape, LLAMA]
-    folders = [convert(each, options) for each in shapes]
+    engines = {each.title: Engine(each.title, "ours.CausalLM", convert(each, options)) for each in shapes}
     if options.convert_only:
         return []
-    prompts = make_prompts(options.rounds + 1, PROMPT_TOKENS, min(each.config().vocab_size for each in shapes))
-    with ExitStack() as stack:
-        workers = [stack.enter_context(closing(Worker(Path(sys.executable), "ours", {}))) for _ in shapes]
-        trials = {}
-        for each, folder, worker in zip(shapes, folders, workers, strict=True):
-            facts = worker.call("load", folder=str(folder), threads=options.threads, context=PROMPT_TOKENS + NEW_TOKENS)
-            trials[each.title] = Trial(DEFAULT_SETTING, **facts)
-        bandwidth = run_rounds(list(zip(workers, trials.values(), strict=True)), prompts, NEW_TOKENS)
-    return figures(trials, shape, folders[0], bandwidth)
+    vocabulary = min(each.config().vocab_size for each in shapes)
+    with started(engines, options, vocabulary=vocabulary, context=PROMPT_TOKENS + NEW_TOKENS) as workers:
+        turns = {name: partial(worker.call, "turn", PROMPT_TOKENS, NEW_TOKENS) for (name, _), worker in workers.items()}
+        seconds = best_seconds({MEMORY: memory_turn, **turns}, options.rounds)
+    return figures(seconds, shape, engines[shape.title].folder)

@@ -1,22 +1,21 @@
 """Real models of speech, text and images, against themselves in float32 and in a peer."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import venvs
-from benchmarks.checkpoints import cache_folder, find_checkpoint
-from benchmarks.commands import run
-from benchmarks.conversion.cache import cached
-from benchmarks.families.figures import Figure
+from benchmarks.families import figure
 from benchmarks.families.random_model import four_bits
-from benchmarks.families.workloads import DECODE, FIRST_TOKEN, WHOLE
-from benchmarks.worker import Worker
+from benchmarks.harness.cache import cached, find_checkpoint
+from benchmarks.harness.engines import Engine, started
+from benchmarks.harness.report import Row
+from benchmarks.harness.turns import best_seconds
+from benchmarks.harness.venvs import python_of, run
+from benchmarks.runners.base import DECODE, FIRST_TOKEN, WHOLE, Seconds
+from benchmarks.runners.ours import Model
 from optimum.intel import neural_compressor as inc
 
 FLOAT, OURS, OPENVINO = "float32", "ours", "OpenVINO GenAI"
@@ -29,21 +28,21 @@ QUANTIZATIONS: dict[str, Callable[[], Any]] = {
 
 
 @dataclass(frozen=True)
-class Row:
+class Family:
     model: str
     head: str  # What follows `INCModel` in the name of its class.
-    workload: str  # A function of `workloads`.
+    workload: str  # A method of the runner.
     work: str  # The same in words.
     targets: dict[tuple[str, str], float]  # By the part that is timed, and the engine that it is held against.
     quantization: str = "int8"
 
 
-ROWS = {
-    "whisper": Row(
+FAMILIES = {
+    "whisper": Family(
         "openai/whisper-tiny", "ForSpeechSeq2Seq", "transcribe", "48 tokens", {(WHOLE, FLOAT): 4, (WHOLE, OPENVINO): 1}
     ),
-    "t5": Row("google/flan-t5-small", "ForSeq2SeqLM", "translate", "64 tokens in, 48 out", {(WHOLE, FLOAT): 5}),
-    "smolvlm": Row(
+    "t5": Family("google/flan-t5-small", "ForSeq2SeqLM", "translate", "64 tokens in, 48 out", {(WHOLE, FLOAT): 5}),
+    "smolvlm": Family(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         "ForVision2Seq",
         "describe",
@@ -51,64 +50,46 @@ ROWS = {
         {(DECODE, FLOAT): 8, (FIRST_TOKEN, FLOAT): 4},
         "4 bits",
     ),
-    "modernbert": Row("answerdotai/ModernBERT-base", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}),
-    "modernbert-int8": Row(
+    "modernbert": Family("answerdotai/ModernBERT-base", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}),
+    "modernbert-int8": Family(
         "answerdotai/ModernBERT-base", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}, "int8 in every layer"
     ),
-    "mpnet": Row("sentence-transformers/all-mpnet-base-v2", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}),
+    "mpnet": Family("sentence-transformers/all-mpnet-base-v2", "", "encode", "1 x 32 tokens", {(WHOLE, FLOAT): 8}),
 }
 
 
-def convert(row: Row, options: Namespace) -> dict[str, tuple[Path, Path]]:
-    """Each engine's interpreter and folder."""
-    source = find_checkpoint(row.model)
-    cache, python = cache_folder(options.work_dir, row.model, source), Path(sys.executable)
+def convert(family: Family, options: Namespace) -> dict[str, Engine]:
+    source, kept = find_checkpoint(family.model, options.work_dir)
 
     def quantize(folder: Path) -> None:
-        model_class, config = getattr(inc, f"INCModel{row.head}"), QUANTIZATIONS[row.quantization]()
-        model_class.from_pretrained(source, quantization_config=config).save_pretrained(folder)
-
-    ours = cached(cache / f"ours-{row.quantization.replace(' ', '-')}", quantize, options.remake)
-    engines = {FLOAT: (python, source), OURS: (python, ours)}
-    if any(engine == OPENVINO for _, engine in row.targets):
-        peer = venvs.openvino(options.work_dir)
-        export: list[str | Path] = [peer.with_name("optimum-cli"), "export", "openvino", "-m", source]
-        export += ["--task", "automatic-speech-recognition-with-past", "--weight-format", "int8"]
-        engines[OPENVINO] = peer, cached(cache / "openvino-int8", partial(run, *export))
-    return engines
-
-
-def best_turns(workers: dict[str, Any], rounds: int) -> dict[str, dict[str, float]]:
-    """Each engine's least seconds for each part. They take turns, and the first round only warms up."""
-    _, *timed = [{engine: worker.call("turn") for engine, worker in workers.items()} for _ in range(rounds + 1)]
-    return {
-        engine: {part: min(turns[engine][part] for turns in timed) for part in parts}
-        for engine, parts in timed[0].items()
-    }
-
-
-def figures(row: Row, seconds: dict[str, dict[str, float]]) -> list[Figure]:
-    title = f"{Path(row.model).name}, {row.quantization}, {row.work}"
-    return [
-        Figure(
-            title if part == WHOLE else f"{title}, {part}",
-            f"{1000 * seconds[OURS][part]:,.2f} ms",
-            f"{engine}, {1000 * seconds[engine][part]:,.2f} ms",
-            seconds[engine][part] / seconds[OURS][part],
-            target,
+        Model.load(source, family.head, quantization_config=QUANTIZATIONS[family.quantization]()).save_pretrained(
+            folder
         )
-        for (part, engine), target in row.targets.items()
-    ]
+
+    ours = cached(kept / f"ours-{family.quantization.replace(' ', '-')}", quantize, options.remake)
+    engines = [Engine(FLOAT, "pretrained.Model", source), Engine(OURS, "ours.Model", ours)]
+    if (WHOLE, OPENVINO) in family.targets:
+        export = [python_of("openvino", options.work_dir).with_name("optimum-cli"), "export", "openvino", "-m", source]
+        export += ["--task", "automatic-speech-recognition-with-past", "--weight-format", "int8"]
+        engines += [
+            Engine(OPENVINO, "openvino.Whisper", cached(kept / "openvino-int8", partial(run, *export)), "openvino")
+        ]
+    return {engine.title: engine for engine in engines}
 
 
-def run_row(row: Row, options: Namespace) -> list[Figure]:
-    engines = convert(row, options)
+def figures(family: Family, seconds: dict[str, Seconds]) -> list[Row]:
+    title, rows = f"{Path(family.model).name}, {family.quantization}, {family.work}", []
+    for (part, engine), target in family.targets.items():
+        ours, theirs = seconds[OURS][part], seconds[engine][part]
+        cells = f"{1000 * ours:,.2f} ms", f"{engine}, {1000 * theirs:,.2f} ms"
+        rows.append(figure(title if part == WHOLE else f"{title}, {part}", *cells, theirs / ours, target))
+    return rows
+
+
+def measure(family: Family, options: Namespace) -> list[Row]:
+    engines = convert(family, options)
     if options.convert_only:
         return []
-    with ExitStack() as stack:
-        workers = {}
-        for engine, (python, folder) in engines.items():
-            workers[engine] = worker = Worker(python, engine, {}, "benchmarks.families.server")
-            stack.callback(worker.close)
-            worker.call("load", folder=str(folder), head=row.head, workload=row.workload, threads=options.threads)
-        return figures(row, best_turns(workers, options.rounds))
+    with started(engines, options, head=family.head) as workers:
+        turns = {name: partial(worker.call, family.workload) for (name, _), worker in workers.items()}
+        return figures(family, best_seconds(turns, options.rounds))

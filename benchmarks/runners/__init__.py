@@ -1,1 +1,1 @@
-"""One module an engine, each with a `load`. They run in the engine's own venv, and import only what it has."""
+"""One module an engine. Each runs in that engine's venv, and imports only what it has."""

@@ -1,5 +1,8 @@
 """llama.cpp, through llama-cpp-python."""
 
+import ctypes
+import os
+import sys
 import time
 from functools import cached_property, partial
 from pathlib import Path
@@ -7,11 +10,24 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from benchmarks.runners.base import Timing
+from benchmarks.runners.base import LanguageModel, Seconds, parts
 
 
-class LlamaRunner:
-    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool) -> None:
+def convert(f16: str, target: str) -> None:
+    """With llama.cpp's own quantizer."""
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    llama_cpp.llama_backend_init()
+    if llama_cpp.llama_model_quantize(os.fsencode(f16), os.fsencode(target), ctypes.byref(params)) != 0:
+        sys.exit(f"llama.cpp could not quantize {f16}.")
+
+
+class Llama(LanguageModel):
+    packages = ("llama-cpp-python",)
+
+    def __init__(self, folder: Path, threads: int, context: int, vocabulary: int, flash_attention: bool) -> None:
+        super().__init__(vocabulary)
+        (path,) = folder.glob("*.gguf")
         self.open = partial(
             llama_cpp.Llama,
             str(path),
@@ -25,7 +41,7 @@ class LlamaRunner:
         )
         self.llama = self.open()
 
-    def generate(self, prompt: list[int], new_tokens: int) -> Timing:
+    def generate(self, prompt: list[int], new_tokens: int) -> Seconds:
         # Not `Llama.generate`: it reuses prefixes, and its chain of samplers is slower than an argmax.
         self.llama.reset()
         start = time.perf_counter()
@@ -34,8 +50,8 @@ class LlamaRunner:
             self.llama.eval(pending)
             logits = llama_cpp.llama_get_logits_ith(self.llama.ctx, -1)
             pending = [int(np.ctypeslib.as_array(logits, shape=(self.llama.n_vocab(),)).argmax())]
-            times.append(time.perf_counter())
-        return Timing(times[0] - start, times[-1] - times[0], len(times))
+            times.append(time.perf_counter() - start)
+        return parts(times[0], times[-1], len(times), new_tokens)
 
     @cached_property
     def scorer(self) -> llama_cpp.Llama:
@@ -49,11 +65,3 @@ class LlamaRunner:
 
     def tensor_bytes(self) -> int:
         return llama_cpp.llama_model_size(self.llama.model)
-
-    def version(self) -> str:
-        return f"llama-cpp-python {llama_cpp.__version__}"
-
-
-def load(folder: Path, threads: int, context: int, flash_attention: bool) -> LlamaRunner:
-    (path,) = folder.glob("*.gguf")
-    return LlamaRunner(path, threads, context, flash_attention)

@@ -8,11 +8,14 @@ import numpy as np
 import openvino
 import openvino_genai
 
-from benchmarks.runners.base import Timing
+from benchmarks.runners.base import GREEDY, NEW_TOKENS, WHOLE, LanguageModel, Runner, Seconds, parts, sound
 
 
-class OpenVINORunner:
-    def __init__(self, folder: Path, threads: int, paged_attention: bool) -> None:
+class CausalLM(LanguageModel):
+    packages = ("openvino-genai",)
+
+    def __init__(self, folder: Path, threads: int, context: int, vocabulary: int, paged_attention: bool) -> None:
+        super().__init__(vocabulary)
         self.folder = folder
         self.properties = {"INFERENCE_NUM_THREADS": threads}
         backend: dict[str, Any]
@@ -25,13 +28,13 @@ class OpenVINORunner:
             backend = {"ATTENTION_BACKEND": "SDPA"}
         self.pipeline = openvino_genai.LLMPipeline(str(folder), "CPU", **self.properties, **backend)
 
-    def generate(self, prompt: list[int], new_tokens: int) -> Timing:
+    def generate(self, prompt: list[int], new_tokens: int) -> Seconds:
         config = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, do_sample=False)
         result = self.pipeline.generate(openvino.Tensor(np.array([prompt], dtype=np.int64)), config)
         # Its own clock, in milliseconds: a Python streamer would add a thread that competes with inference.
         first = result.perf_metrics.get_ttft().mean
         total = result.perf_metrics.get_generate_duration().mean
-        return Timing(first / 1000, (total - first) / 1000, len(result.tokens[0]))
+        return parts(first / 1000, total / 1000, len(result.tokens[0]), new_tokens)
 
     @cached_property
     def scorer(self) -> openvino.InferRequest:
@@ -54,9 +57,17 @@ class OpenVINORunner:
     def tensor_bytes(self) -> int:
         return (self.folder / "openvino_model.bin").stat().st_size
 
-    def version(self) -> str:
-        return f"openvino-genai {openvino_genai.__version__.split('-')[0]}"
 
+class Whisper(Runner):
+    packages = CausalLM.packages
 
-def load(folder: Path, threads: int, context: int, paged_attention: bool) -> OpenVINORunner:
-    return OpenVINORunner(folder, threads, paged_attention)
+    def __init__(self, folder: Path, threads: int, head: str) -> None:
+        self.pipeline = openvino_genai.WhisperPipeline(str(folder), "CPU", INFERENCE_NUM_THREADS=threads)
+        self.samples = sound().tolist()
+
+    def transcribe(self) -> Seconds:
+        result = self.pipeline.generate(self.samples, language="<|en|>", task="transcribe", ignore_eos=True, **GREEDY)
+        metrics = result.perf_metrics
+        # The others are given the spectrogram.
+        milliseconds = metrics.get_generate_duration().mean - metrics.get_features_extraction_duration().mean
+        return {WHOLE: parts(0, milliseconds / 1000, metrics.get_num_generated_tokens(), NEW_TOKENS)[WHOLE]}

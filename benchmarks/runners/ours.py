@@ -1,25 +1,30 @@
 """This package, loaded as its users load it."""
 
-from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-import torch
+from benchmarks.runners import pretrained
+from optimum.intel import neural_compressor as inc
+from optimum.intel.neural_compressor import INCModelForCausalLM  # Now, so that the load time holds no import.
 
-from benchmarks.runners.pretrained import PretrainedRunner
-from optimum.intel.neural_compressor import INCModelForCausalLM
 
+class CausalLM(pretrained.CausalLM):
+    packages = ("optimum-inc", *pretrained.CausalLM.packages)
 
-class OurRunner(PretrainedRunner):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(INCModelForCausalLM.from_pretrained(folder))
-        self.folder = folder
+    def load(self, folder: Path, **options: Any) -> Any:
+        return INCModelForCausalLM.from_pretrained(folder)
 
     def tensor_bytes(self) -> int:
-        """Count on disk, as for the other quantized engines: the kernels' own layout shows in the peak memory."""
+        """On disk, as for the other quantized engines: the kernels' own layout shows in the peak memory."""
         return stored_bytes(self.folder)
 
-    def version(self) -> str:
-        return f"optimum-inc {version('optimum-inc')}"
+
+class Model(pretrained.Model):
+    packages = CausalLM.packages
+
+    @staticmethod
+    def load(folder: Path, head: str, **options: Any) -> Any:
+        return getattr(inc, f"INCModel{head}").from_pretrained(folder, **options)
 
 
 def stored_bytes(folder: Path) -> int:
@@ -27,11 +32,5 @@ def stored_bytes(folder: Path) -> int:
     total = 0
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
-            header = 8 + int.from_bytes(file.read(8), "little")
-        total += path.stat().st_size - header
+            total += path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
     return total
-
-
-def load(folder: Path, threads: int, context: int) -> OurRunner:
-    torch.set_num_threads(threads)
-    return OurRunner(folder)

@@ -1,14 +1,44 @@
 """Transformers with every linear layer, the head too, on PyTorch's own int4 op."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.conversion.torch_int4 import GROUP_SIZE, WEIGHTS_NAME
-from benchmarks.runners.pretrained import PretrainedRunner
+from benchmarks.runners import pretrained
+
+GROUP_SIZE = 64
+WEIGHTS_NAME = "int4.safetensors"
+
+
+def round_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pairs of codes `[outputs, inputs / 2]`, and scales and offsets `[groups, outputs, 2]`.
+
+    A weight is (code - 8) * scale + offset.
+    """
+    groups = weight.float().unflatten(1, (-1, GROUP_SIZE))
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    scales = ((high - low) / 15).clamp(min=1e-8)
+    codes = ((groups - low) / scales).round().to(torch.uint8).flatten(1)
+    scales_and_offsets = torch.cat((scales, low + 8 * scales), dim=-1).transpose(0, 1).contiguous()
+    return codes[:, 0::2] | codes[:, 1::2] << 4, scales_and_offsets
+
+
+def convert(source: Path, folder: Path) -> None:
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    tensors = model.state_dict()
+    for name, layer in model.named_modules():
+        # The op takes no other shapes, so those layers stay in float.
+        if isinstance(layer, torch.nn.Linear) and layer.in_features % GROUP_SIZE == 0 and layer.out_features % 16 == 0:
+            tensors[f"{name}.codes"], tensors[f"{name}.scales_and_offsets"] = round_weight(
+                tensors.pop(f"{name}.weight")
+            )
+    # Tied tensors share memory, which safetensors refuses.
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / WEIGHTS_NAME)
+    model.config.save_pretrained(folder)
 
 
 class Int4Linear(torch.nn.Module):
@@ -27,18 +57,17 @@ class Int4Linear(torch.nn.Module):
         return outputs if self.bias is None else outputs + self.bias
 
 
-def load(folder: Path, threads: int, context: int, activations: str) -> PretrainedRunner:
-    torch.set_num_threads(threads)
-    dtype = getattr(torch, activations)
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype)
-    tensors = {
-        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
-        for name, tensor in load_file(folder / WEIGHTS_NAME).items()
-    }
-    for name, layer in list(model.named_modules()):
-        if f"{name}.codes" in tensors:
-            codes, scales_and_offsets = tensors.pop(f"{name}.codes"), tensors.pop(f"{name}.scales_and_offsets")
-            model.set_submodule(name, Int4Linear(codes, scales_and_offsets, layer.bias))
-    model.load_state_dict(tensors, assign=True)
-    return PretrainedRunner(model)
+class CausalLM(pretrained.CausalLM):
+    def load(self, folder: Path, **options: Any) -> Any:
+        dtype = getattr(torch, options["activations"])
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype)
+        stored = load_file(folder / WEIGHTS_NAME)
+        tensors = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in stored.items()}
+        del stored
+        for name, layer in list(model.named_modules()):
+            if f"{name}.codes" in tensors:
+                codes, scales_and_offsets = tensors.pop(f"{name}.codes"), tensors.pop(f"{name}.scales_and_offsets")
+                model.set_submodule(name, Int4Linear(codes, scales_and_offsets, layer.bias))
+        model.load_state_dict(tensors, assign=True)
+        return model

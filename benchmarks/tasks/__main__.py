@@ -1,11 +1,7 @@
-"""Measures the size, speed and agreement with float32 of dynamic and static int8, for each kind of model.
-
-benchmarks/tasks/fetch_samples.sh samples
-python -m benchmarks.tasks --sentences A.txt --passages B.txt --images samples/images --speech samples/speech
-"""
+"""Times and scores each model. `fetch_samples.sh` gathers photographs and speech."""
 
 import argparse
-import logging
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,94 +9,95 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.checkpoints import cache_folder, find_checkpoint
-from benchmarks.conversion.cache import cached, digest
-from benchmarks.machine import cpu_name
-from benchmarks.options import add_common, at_least
-from benchmarks.report import table
-from benchmarks.runners.ours import stored_bytes
+from benchmarks.harness.cache import cached, digest, find_checkpoint
+from benchmarks.harness.options import Parser
+from benchmarks.harness.report import Row, machine, print_table
+from benchmarks.harness.turns import best_seconds, seconds_of
+from benchmarks.runners import ours, pretrained
 from benchmarks.tasks.inputs import split
-from benchmarks.tasks.measures import FLOAT, agreement, speed
+from benchmarks.tasks.kinds import Batch, Kind
 from benchmarks.tasks.models import SOURCES, TASKS, Task, write_int8
 
-logger = logging.getLogger("benchmarks")
-
-APPROACHES = ["dynamic", "static"]
-MEASURES = ["speed", "agreement"]
+FLOAT, APPROACHES = "float32", ("dynamic", "static")
+TIMED_BATCHES = 3
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tasks", description=__doc__)
-    add = parser.add_argument
+@torch.inference_mode()
+def speed(kind: Kind, models: dict[str, Any], batches: list[Batch], rounds: int) -> dict[str, Row]:
+    """The mean over the first batches of each one's best round."""
+    best = [
+        best_seconds({name: partial(seconds_of, kind.timed, model, batch) for name, model in models.items()}, rounds)
+        for batch in batches[:TIMED_BATCHES]
+    ]
+    seconds = {name: sum(batch[name] for batch in best) / len(best) for name in models}
+    return {
+        name: {"A batch, ms": f"{value * 1000:,.1f}", "Against float32": f"{seconds[FLOAT] / value:.2f} x"}
+        for name, value in seconds.items()
+    }
+
+
+@torch.inference_mode()
+def agreement(kind: Kind, models: dict[str, Any], batches: list[Batch]) -> dict[str, Row]:
+    expected = [kind.answer(models[FLOAT], batch) for batch in batches]
+    cells = {}
+    for name in models.keys() - {FLOAT}:
+        values = defaultdict(list)
+        for batch, answer in zip(batches, expected, strict=True):
+            for measure, value in kind.compare(models[name], batch, answer).items():
+                values[measure].append(value)
+        texts = [_summary(measure, torch.cat(parts)) for measure, parts in values.items()]
+        cells[name] = {"Agreement with float32": "; ".join(texts)}
+    return cells
+
+
+def _summary(measure: str, values: torch.Tensor) -> str:
+    if values.dtype == torch.bool:
+        return f"{measure} {values.float().mean():.1%} of {len(values):,}"
+    return f"{measure} {values.mean():.4f} over {len(values):,}"
+
+
+def measure(task: Task, scored: list[Any], calibration: list[Any], options: argparse.Namespace) -> list[Row]:
+    source, kept = find_checkpoint(task.model, options.work_dir)
+    kind, models = task.kind(source), {FLOAT: pretrained.Model.load(source, task.head)}
+    scored, calibration = kind.complete(scored, options.work_dir), kind.complete(calibration, options.work_dir)
+    sizes = {FLOAT: models[FLOAT].get_memory_footprint(return_buffers=False)}
+    for approach in APPROACHES:
+        write = partial(write_int8, models[FLOAT], approach, kind, calibration)
+        folder = cached(kept / f"ours-{approach}-{digest(repr(calibration))}", write, options.remake)
+        models[approach], sizes[approach] = ours.Model.load(folder, task.head), ours.stored_bytes(folder)
+    if options.convert_only:
+        return []
+    batches = [kind.encode(scored[first : first + task.batch_size]) for first in range(0, len(scored), task.batch_size)]
+    speeds, agreements = speed(kind, models, batches, options.rounds), agreement(kind, models, batches)
+    return [
+        {"Model": Path(task.model).name, "Type": name, "Tensors, MB": f"{size / 1e6:,.1f}"}
+        | speeds[name]
+        | agreements.get(name, {})
+        for name, size in sizes.items()
+    ]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser("tasks", rounds=3, converts=True)
     for flag, (_, description) in SOURCES.items():
-        add(f"--{flag}", type=Path, help=description)
-    add("--tasks", nargs="+", choices=list(TASKS), help="default: all whose inputs are given")
-    add("--approaches", nargs="+", choices=APPROACHES, default=APPROACHES, help="default: both")
-    add("--measure", nargs="+", choices=MEASURES, default=MEASURES, help="default: both")
-    add("--rounds", type=at_least(1), default=3, help="default: %(default)s")
-    add("--remake", action="store_true", help="quantize again")
-    add_common(parser)
-    options = parser.parse_args(arguments)
-    options.tasks = options.tasks or [name for name, task in TASKS.items() if getattr(options, task.source)]
-    if not options.tasks:
-        parser.error(f"give inputs with {', '.join(f'--{flag}' for flag in SOURCES)}")
-    options.items = {}
-    for name in options.tasks:
+        parser.add_argument(f"--{flag}", type=Path, help=description)
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), help="without it, all whose inputs are given")
+    options, items = parser.parse(arguments), {}
+    for name in options.tasks or [name for name, task in TASKS.items() if getattr(options, task.source)]:
         task = TASKS[name]
         if (path := getattr(options, task.source)) is None:
             parser.error(f"{name} needs --{task.source}")
         try:
-            options.items[name] = split(SOURCES[task.source][0](path.resolve()), task.scored, task.calibration)
+            items[task] = split(SOURCES[task.source][0](path.resolve()), task.scored, task.calibration)
         except (OSError, ValueError) as error:
             parser.error(f"--{task.source} {path}: {error}")
-    return options
-
-
-def measure(task: Task, scored: list[Any], calibration: list[Any], options: argparse.Namespace) -> list[dict[str, str]]:
-    source = find_checkpoint(task.model)
-    kind, models = task.kind(source), {FLOAT: task.load_float(source)}
-    scored, calibration = kind.complete(scored, options.work_dir), kind.complete(calibration, options.work_dir)
-    cache = cache_folder(options.work_dir, task.model, source)
-    folders = {
-        approach: cached(
-            cache / f"ours-{approach}-{digest(repr(calibration).encode())}",
-            partial(write_int8, models[FLOAT], approach, kind, calibration),
-            options.remake,
-        )
-        for approach in options.approaches
-    }
-    if options.convert_only:
-        return []
-    sizes = {FLOAT: models[FLOAT].get_memory_footprint(return_buffers=False)}
-    for approach, folder in folders.items():
-        models[approach], sizes[approach] = task.load_int8(folder), stored_bytes(folder)
-    batches = [kind.encode(scored[first : first + task.batch_size]) for first in range(0, len(scored), task.batch_size)]
-    parts = [{name: {"Tensors, MB": f"{size / 1e6:,.1f}"} for name, size in sizes.items()}]
-    if "speed" in options.measure:
-        parts.append(speed(kind, models, batches, options.rounds))
-    if "agreement" in options.measure:
-        parts.append(agreement(kind, models, batches))
-    rows = {name: {"Model": task.model.rpartition("/")[2], "Type": name} for name in models}
-    for part in parts:
-        for name, cells in part.items():
-            rows[name] |= cells
-    return list(rows.values())
-
-
-def main(arguments: list[str] | None = None) -> None:
-    options = parse(arguments)
-    torch.set_num_threads(options.threads)
-    rows = []
-    for name, (scored, calibration) in options.items.items():
-        logger.info("%s: %d inputs to score, and %d others to calibrate on", name, len(scored), len(calibration))
-        rows += measure(TASKS[name], scored, calibration, options)
-    if rows:
-        print(f"{cpu_name()}, {options.threads} threads.\n\n{table(rows)}")
+    if not items:
+        parser.error(f"give inputs with {', '.join(f'--{flag}' for flag in SOURCES)}")
+    if rows := [row for task, inputs in items.items() for row in measure(task, *inputs, options)]:
+        print(f"{machine()}.")
+        print_table(rows)
 
 
 if __name__ == "__main__":
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # Whisper warns of its own settings at every call.
     main()

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-SAMPLE_RATE = 16_000
+from benchmarks.runners.base import SAMPLE_RATE
+
 PASSAGE_WORDS = range(50, 200)
 
 Item = TypeVar("Item")

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoProcessor, AutoTokenizer
 
-from benchmarks.tasks.inputs import SAMPLE_RATE, read_image, read_speech
+from benchmarks.runners.base import SAMPLE_RATE
+from benchmarks.tasks.inputs import read_image, read_speech
 from benchmarks.tasks.questions import write_questions
 
 Batch = dict[str, torch.Tensor]

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
 from benchmarks.tasks import inputs, kinds
 from optimum.intel import neural_compressor as inc
 
@@ -29,12 +26,6 @@ class Task:
     batch_size: int
     scored: int = 64
     calibration: int = 32
-
-    def load_float(self, source: Path) -> Any:
-        return getattr(transformers, f"AutoModel{self.head}").from_pretrained(source, dtype=torch.float32)
-
-    def load_int8(self, folder: Path) -> Any:
-        return getattr(inc, f"INCModel{self.head}").from_pretrained(folder)
 
 
 TASKS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from benchmarks.conversion.cache import cached, digest
+from benchmarks.harness.cache import cached, digest
 
 WRITER = "google/flan-t5-small"
 PROMPT = "{}\n\nAsk a question about this article."
@@ -22,5 +22,5 @@ def write_questions(passages: list[str], work_dir: Path) -> list[str]:
             questions += tokenizer.batch_decode(model.generate(**batch, max_new_tokens=32), skip_special_tokens=True)
         (folder / "questions.json").write_text(json.dumps(questions, indent=0))
 
-    folder = cached(work_dir / "questions" / digest(json.dumps([PROMPT, passages]).encode()), write)
+    folder = cached(work_dir / "questions" / digest(json.dumps([PROMPT, passages])), write)
     return json.loads((folder / "questions.json").read_text())

@@ -1,6 +1,5 @@
 """What the scripts on sentence classification share: the data, the score, and training in pieces."""
 
-import argparse
 import time
 from pathlib import Path
 from typing import Any
@@ -9,28 +8,39 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
+from benchmarks.harness.options import Parser, existing_file
+from benchmarks.harness.report import Row
+
 TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 Rows = list[dict[str, Any]]
 
 
-def make_parser(description: str | None, scores: bool = True) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--train", type=Path, required=True, help="lines of sentence, tab, label")
+def make_parser(name: str, scores: bool = True) -> Parser:
+    parser = Parser(name)
+    parser.add_argument("--train", type=existing_file, required=True, help="lines of a sentence, a tab and a label")
     if scores:
-        parser.add_argument("--score", type=Path, nargs="+", required=True, help="files like it, to score on")
+        parser.add_argument("--score", type=existing_file, nargs="+", required=True, help="files like it, to score on")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--teacher", default=TEACHER)
+    parser.add_argument("--teacher", default=TEACHER, help="a float classifier")
     return parser
+
+
+def read_labelled(path: Path) -> tuple[list[str], list[int]]:
+    lines = [line.rpartition("\t") for line in path.read_text("utf-8").splitlines() or [""]]
+    for number, (sentence, _, label) in enumerate(lines, start=1):
+        if not (sentence and label.isdecimal()):
+            raise ValueError(f"Line {number} of {path} is not a sentence, a tab and a label's number.")
+    return [sentence for sentence, _, _ in lines], [int(label) for _, _, label in lines]
 
 
 def read_rows(path: Path, tokenizer: Any) -> Rows:
     """By length, so that batches for scoring need little padding."""
-    lines = (line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8").splitlines())
-    rows = [{"input_ids": tokenizer(text, truncation=True)["input_ids"], "labels": int(label)} for text, label in lines]
+    lines = zip(*read_labelled(path), strict=True)
+    rows = [{"input_ids": tokenizer(text, truncation=True)["input_ids"], "labels": label} for text, label in lines]
     return sorted(rows, key=lambda row: len(row["input_ids"]))
 
 
-def arguments(output: Path, **options: Any) -> Any:
+def training_arguments(output: Path, **options: Any) -> Any:
     usual = {"train_sampling_strategy": "group_by_length", "save_strategy": "no"}
     return TrainingArguments(str(output), **usual | options, use_cpu=True, disable_tqdm=True, save_total_limit=1)
 
@@ -42,10 +52,13 @@ def logits_on(model: Any, rows: Rows, tokenizer: Any) -> torch.Tensor:
     return torch.cat([model.eval()(**batch).logits for batch in batches])
 
 
-def accuracy(model: Any, rows: Rows, tokenizer: Any) -> float:
-    """In percent."""
-    labels = torch.tensor([row["labels"] for row in rows])
-    return 100 * float(logits_on(model, rows, tokenizer).argmax(1).eq(labels).float().mean())
+def accuracies(model: Any, files: list[Path], tokenizer: Any) -> Row:
+    cells = {}
+    for file in files:
+        rows = read_rows(file, tokenizer)
+        labels = torch.tensor([row["labels"] for row in rows])
+        cells[file.name] = f"{logits_on(model, rows, tokenizer).argmax(1).eq(labels).float().mean():.1%}"
+    return cells
 
 
 class StopAfter(TrainerCallback):

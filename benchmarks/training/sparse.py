@@ -1,25 +1,21 @@
-"""A classifier pruned to 4x1 blocks, distilled from its dense self, and quantized to int8.
+"""A sparse classifier. It stops after --minutes, and the same command goes on from there."""
 
-It stops after --minutes, and the same command goes on from there.
-"""
-
-import json
 from typing import Any
 
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from optimum.intel.neural_compressor.configuration.distillation import (
+from benchmarks.harness.report import print_table
+from benchmarks.training.sentences import accuracies, make_parser, read_rows, train_a_piece, training_arguments
+from benchmarks.training.student import with_spans
+from optimum.intel.neural_compressor import (
     DistillationConfig,
+    INCModelForSequenceClassification,
+    INCTrainer,
     IntermediateLayersKnowledgeDistillationLossConfig,
     KnowledgeDistillationLossConfig,
+    PostTrainingQuantConfig,
+    WeightPruningConfig,
 )
-from optimum.intel.neural_compressor.configuration.post_training import PostTrainingQuantConfig
-from optimum.intel.neural_compressor.configuration.pruning import WeightPruningConfig
-from optimum.intel.neural_compressor.modeling import INCModelForSequenceClassification
-from optimum.intel.neural_compressor.training.trainer import INCTrainer
-
-from .sentences import accuracy, arguments, make_parser, read_rows, train_a_piece
-from .student import with_spans
 
 LOGITS_WEIGHT = 0.1  # Logits are several times the size of hidden states.
 
@@ -41,7 +37,7 @@ def sparse_trainer(options: Any, **shared: Any) -> Any:
         shared["train_dataset"] = with_spans(shared["train_dataset"])
     if options.start:
         pruning = WeightPruningConfig(pruning_type="pattern_lock", op_names=blocks)
-    args = arguments(
+    args = training_arguments(
         options.output / "checkpoints",
         num_train_epochs=options.epochs,
         learning_rate=options.learning_rate,
@@ -53,32 +49,30 @@ def sparse_trainer(options: Any, **shared: Any) -> Any:
     return INCTrainer(model, args, pruning_config=pruning, distillation_config=distillation, **shared)
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
+def main(arguments: list[str] | None = None) -> None:
+    parser = make_parser("training.sparse")
     parser.add_argument("--sparsity", type=float, default=0.8)
     parser.add_argument("--start", help="the sparse-float of an earlier run, to train on with its zeros locked")
     parser.add_argument("--spans", action="store_true", help="distil the logits alone, also on spans of sentences")
     parser.add_argument("--epochs", type=float, default=1.5)
     parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--minutes", type=float, default=float("inf"))
-    options = parser.parse_args()
+    options = parser.parse(arguments)
     tokenizer = AutoTokenizer.from_pretrained(options.teacher)
     shared = {"train_dataset": read_rows(options.train, tokenizer), "processing_class": tokenizer}
-
-    def score(name: str, model: Any) -> None:
-        scores = {path.name: accuracy(model, read_rows(path, tokenizer), tokenizer) for path in options.score}
-        print(json.dumps({"model": name} | scores), flush=True)
-
     sparse = sparse_trainer(options, **shared)
     if not train_a_piece(sparse, options.minutes):
-        return score(f"sparse, after {sparse.state.global_step} of {sparse.state.max_steps} steps", sparse.model)
-    dense = INCTrainer(sparse.distillation_config.teacher_model, arguments(options.output), **shared)
+        name = f"sparse, after {sparse.state.global_step} of {sparse.state.max_steps} steps"
+        return print_table([{"Model": name} | accuracies(sparse.model, options.score, tokenizer)])
+    dense, rows = INCTrainer(sparse.distillation_config.teacher_model, training_arguments(options.output), **shared), []
     for name, trainer in {"dense": dense, "sparse": sparse}.items():
         trainer.save_model(options.output / f"{name}-float")
         trainer.quantize(PostTrainingQuantConfig(approach="dynamic"))
         trainer.save_model(options.output / f"{name}-int8")
         for folder in (f"{name}-float", f"{name}-int8"):
-            score(folder, INCModelForSequenceClassification.from_pretrained(options.output / folder))
+            model = INCModelForSequenceClassification.from_pretrained(options.output / folder)
+            rows.append({"Model": folder} | accuracies(model, options.score, tokenizer))
+    print_table(rows)
 
 
 if __name__ == "__main__":

@@ -3,20 +3,19 @@
 The teacher also scores random spans of the training sentences, which have no labels. Both see about as many tokens.
 """
 
-import json
 import random
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
-from optimum.intel.neural_compressor.configuration.distillation import (
+from benchmarks.harness.report import print_table
+from benchmarks.training.sentences import Rows, accuracies, logits_on, make_parser, read_rows, training_arguments
+from optimum.intel.neural_compressor import (
     DistillationConfig,
+    INCTrainer,
     KnowledgeDistillationLossConfig,
 )
-from optimum.intel.neural_compressor.training.trainer import INCTrainer
-
-from .sentences import Rows, accuracy, arguments, logits_on, make_parser, read_rows
 
 SPANS, SHORTEST_SPAN = 2, 2  # A span is half a sentence on average.
 EPOCHS_ALONE = 2
@@ -44,7 +43,7 @@ def train_student(options: Any, tokenizer: Any, seed: int, rows: Rows, epochs: i
     set_seed(seed)
     model = AutoModelForSequenceClassification.from_pretrained(options.student, num_hidden_layers=options.layers)
     model.get_input_embeddings().requires_grad_(False)
-    args = arguments(
+    args = training_arguments(
         options.output,
         num_train_epochs=epochs,
         learning_rate=options.learning_rate,
@@ -56,13 +55,13 @@ def train_student(options: Any, tokenizer: Any, seed: int, rows: Rows, epochs: i
     return model
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
+def main(arguments: list[str] | None = None) -> None:
+    parser = make_parser("training.student")
     parser.add_argument("--student", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--layers", type=int, default=2, help="how many of its first layers it keeps")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--learning-rate", type=float, default=3e-4)
-    options = parser.parse_args()
+    options = parser.parse(arguments)
     tokenizer = AutoTokenizer.from_pretrained(options.teacher)
     rows = read_rows(options.train, tokenizer)
     config = DistillationConfig(criterion=KnowledgeDistillationLossConfig(temperature=2, loss_weights=[0, 1]))
@@ -70,11 +69,12 @@ def main() -> None:
         "alone": (rows, EPOCHS_ALONE, None),
         "distilled": (with_teachers_logits(options, with_spans(rows), tokenizer), 1, config),
     }
-    for seed in options.seeds:
-        for name, way in ways.items():
-            model = train_student(options, tokenizer, seed, *way)
-            scores = {path.name: accuracy(model, read_rows(path, tokenizer), tokenizer) for path in options.score}
-            print(json.dumps({"student": name, "seed": seed} | scores), flush=True)
+    print_table(
+        {"Student": name, "Seed": str(seed)}
+        | accuracies(train_student(options, tokenizer, seed, *way), options.score, tokenizer)
+        for seed in options.seeds
+        for name, way in ways.items()
+    )
 
 
 if __name__ == "__main__":

@@ -8,18 +8,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.accuracy.__main__ import main
+from benchmarks.accuracy.__main__ import main, parse_entry
 from benchmarks.accuracy.auto_round import packed_bytes
 from benchmarks.accuracy.entry import Job, Record
 from benchmarks.accuracy.importance import write_importance
 from benchmarks.accuracy.llama import MODEL_NAME, LlamaCpp
-from benchmarks.accuracy.options import parse_entry
 from benchmarks.accuracy.ours import Ours
-from benchmarks.checkpoints import read_windows
-from benchmarks.conversion.gguf_f16 import write_f16
+from benchmarks.harness.divergence import read_windows
+from benchmarks.runners.llama_programs import write_f16
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
-from tests.tiny import logits_of, relative_error, tiny_model, tiny_tokenizer, token_ids
+from tests.tiny import logits_of, relative_error, tiny_model, token_ids
 
 
 def long_model():
@@ -27,27 +26,25 @@ def long_model():
 
 
 @pytest.fixture
-def job(tmp_path):
-    long_model().save_pretrained(tmp_path / "float")
-    tiny_tokenizer().save_pretrained(tmp_path / "float")
+def job(long_folder, tmp_path):
     for name in ("valid.txt", "test.txt", "other.txt"):
         (tmp_path / name).write_text("".join(random.Random(name).choices(string.ascii_letters, k=4096)))
-    return Job(tmp_path / "float", tmp_path / "cache", tmp_path / "work", tmp_path / "valid.txt", 2, "no-such-program")
+    return Job(long_folder, tmp_path / "cache", tmp_path / "work", tmp_path / "valid.txt", 2, "no-such-program")
 
 
 @pytest.fixture
-def table(job, capsys):
-    """Runs the benchmark, and gives its last row."""
+def table(job, printed):
+    """Runs the benchmark, and gives its first row."""
 
     def run(*arguments):
         paths = ["--model", job.source, "--calibration", job.calibration, "--work-dir", job.work_dir]
         main(list(map(str, [*paths, "--windows", 2, "--text", job.calibration.with_name("test.txt"), *arguments])))
-        heading, *_, row = (line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
-        return dict(zip(heading, row, strict=True))
+        return printed()[0]
 
     return run
 
 
+@pytest.mark.slow
 def test_an_entry_is_quantized_once_and_scored_as_evaluate_scores_it(job, table, monkeypatch):
     row = table("--entries", "--method rtn --bits 4")
     (folder,) = job.work_dir.glob("models/*/entries-*/*/model")
@@ -66,7 +63,7 @@ def test_an_entry_is_quantized_once_and_scored_as_evaluate_scores_it(job, table,
     wider = table("--text", job.calibration.with_name("other.txt"))
     assert float(wider.pop("KL, other.txt")) > 0 and wider == row
     with pytest.raises(ZeroDivisionError):
-        table("--entries", "--method rtn --bits 4", "--redo")
+        table("--entries", "--method rtn --bits 4", "--remake")
 
 
 def test_bad_input_is_refused_before_any_work(job, table, capsys):

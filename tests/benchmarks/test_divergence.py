@@ -3,17 +3,17 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.divergence import mean_divergences, split_windows
+from benchmarks.harness.divergence import mean_divergences, read_windows
+from tests.tiny import tiny_tokenizer
 
 
-def test_windows_are_the_first_eight_runs_of_512_tokens():
-    windows = split_windows(list(range(5000)))
-    assert windows == np.arange(4096).reshape(8, 512).tolist()
-
-
-def test_a_short_text_is_refused_with_the_length_needed():
+def test_windows_are_the_first_eight_runs_of_512_tokens(float_folder, tmp_path):
+    (path := tmp_path / "text.txt").write_text(text := " ".join(map(str, range(1300))))
+    tokens = tiny_tokenizer().encode(text[:4096], add_special_tokens=False)
+    assert read_windows(float_folder, path) == np.reshape(tokens, (8, 512)).tolist()
+    path.write_text(text[:4095])
     with pytest.raises(ValueError, match="at least 4096"):
-        split_windows(list(range(4095)))
+        read_windows(float_folder, path)
 
 
 def test_divergence_runs_from_the_reference_and_counts_only_positions_256_to_510():

@@ -1,8 +1,7 @@
 import pytest
 
-from benchmarks.encoders.cases import Case, calibration_sentences, make_cases, read_labelled
-from benchmarks.encoders.table import markdown
-from benchmarks.encoders.timing import Entrant, time_case
+from benchmarks.encoders import Case, calibration_sentences, make_cases, measure
+from benchmarks.training.sentences import read_labelled
 from tests.tiny import tiny_tokenizer
 
 
@@ -13,24 +12,21 @@ class ScriptedWorker:
         self.seconds = iter(seconds)
 
     def call(self, method, batch, calls):
-        return {"seconds": next(self.seconds), "labels": [row[0] for row in batch["input_ids"]]}
+        return next(self.seconds), [row[0] for row in batch["input_ids"]]
 
 
 def test_each_batch_counts_at_its_best_round_and_each_case_at_the_peers_best_setting():
     fixed = Case("fixed", [{"input_ids": [[0]]}], calls=1, rounds=2)
     sentences = Case("all", [{"input_ids": [[0], [1]]}, {"input_ids": [[1], [1]]}], calls=1, rounds=2)
     warm_up = 0
-    entrants = [
-        Entrant("openvino", "dynamic shapes", ScriptedWorker(warm_up, 9, 8, warm_up, 5, 4, 2, 7), False),
-        Entrant("openvino", "static shapes", ScriptedWorker(warm_up, 6, 7), True),
-        Entrant("ours-static", "default", ScriptedWorker(warm_up, 4, 5, warm_up, 1, 3, 3, 1), False),
-    ]
-    for case in (fixed, sentences):
-        time_case(case, entrants)
-    text = markdown([fixed, sentences], entrants, labels=[0, 1, 1, 0])
-    assert "| OpenVINO, static int8 | 6,000.0 | 6,000.0 | 75.00% |" in text
-    assert "| optimum-inc, static int8, against OpenVINO | 1.50 x | 3.00 x |" in text
-    assert "static shapes for fixed, dynamic shapes for all" in text
+    workers = {
+        ("openvino", "dynamic shapes"): ScriptedWorker(warm_up, 9, 8, warm_up, 5, 4, warm_up, 2, 7),
+        ("openvino", "static shapes"): ScriptedWorker(warm_up, 6, 7),
+        ("ours-static", "default"): ScriptedWorker(warm_up, 4, 5, warm_up, 1, 3, warm_up, 3, 1),
+    }
+    theirs, ours = measure([fixed, sentences], workers, labels=[0, 1, 1, 0]).values()
+    assert list(theirs.values()) == ["6,000.0 (static shapes)", "6,000.0 (dynamic shapes)", "75.00%"]
+    assert list(ours.values()) == ["4,000.0", "1.50 x", "2,000.0", "3.00 x", "75.00%"]
 
 
 def test_the_fixed_shapes_are_full_and_the_sentences_keep_their_order():

@@ -5,10 +5,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from benchmarks.families import decoders, pretrained, workloads
-from benchmarks.families.figures import markdown
+from benchmarks.families import decoders, pretrained
 from benchmarks.families.shapes import LLAMA, SHAPES, Shape
+from benchmarks.harness.turns import MEMORY
+from benchmarks.runners.base import DECODE, FIRST_TOKEN, WHOLE
 from benchmarks.runners.ours import stored_bytes
+from benchmarks.runners.pretrained import Model
 from optimum.intel.neural_compressor import INCModelForCausalLM
 from tests.tiny import logits_of, tiny_config, tiny_model, tiny_tokenizer
 
@@ -70,33 +72,27 @@ def test_blocks_that_share_a_cache_do_not_count_since_a_prompt_skips_them():
 
 def test_decode_is_held_against_the_bandwidth_and_a_prompt_against_llamas_operations(options):
     folder, config = decoders.convert(TINY_LLAMA, options), TINY_LLAMA.config()
-    as_fast_as_llama = decoders.prompt_operations(LLAMA.config()) / decoders.prompt_operations(config)
-    trials = {
-        TINY_LLAMA.title: Namespace(decode_rates=[3, 8], prompt_rates=[as_fast_as_llama, 1]),
-        LLAMA.title: Namespace(decode_rates=[1, 1], prompt_rates=[1, 2]),
+    seconds = {
+        TINY_LLAMA.title: {DECODE: 1 / 8, FIRST_TOKEN: 2 * decoders.prompt_operations(config)},
+        LLAMA.title: {DECODE: 1, FIRST_TOKEN: decoders.prompt_operations(LLAMA.config())},
+        MEMORY: 0.1 / decoders.bytes_read(config, folder),
     }
-    found = decoders.figures(trials, TINY_LLAMA, folder, bandwidth=10 * decoders.bytes_read(config, folder))
-    assert [figure.ratio for figure in found] == pytest.approx([0.8, 0.5])
+    found = decoders.figures(seconds, TINY_LLAMA, folder)
+    assert [(row["Ratio"], row["Met"]) for row in found] == [("80.0%", "yes"), ("50.0%", "no")]
 
 
-class ScriptedWorker:
-    def __init__(self, *turns):
-        self.turns = iter(turns)
-
-    def call(self, method):
-        return dict(zip((workloads.FIRST_TOKEN, workloads.DECODE), next(self.turns), strict=True))
-
-
-def test_each_part_counts_at_its_best_round_after_the_warm_up_and_stands_beside_its_target():
-    workers = {"float32": ScriptedWorker((1, 1), (6, 18), (7, 16)), "ours": ScriptedWorker((1, 1), (3, 2), (2, 4))}
-    text = markdown(pretrained.figures(pretrained.ROWS["smolvlm"], pretrained.best_turns(workers, rounds=2)))
-    assert "decode | 2,000.00 ms | float32, 16,000.00 ms | 8.00 x | 8.00 x | yes |" in text
-    assert "first token | 2,000.00 ms | float32, 6,000.00 ms | 3.00 x | 4.00 x | no |" in text
+def test_each_part_stands_beside_its_target():
+    seconds = {"float32": {FIRST_TOKEN: 6, DECODE: 16}, "ours": {FIRST_TOKEN: 2, DECODE: 2}}
+    decode, first = (list(row.values())[1:] for row in pretrained.figures(pretrained.FAMILIES["smolvlm"], seconds))
+    assert decode == ["2,000.00 ms", "float32, 16,000.00 ms", "8.00 x", "8.00 x", "yes"]
+    assert first == ["2,000.00 ms", "float32, 6,000.00 ms", "3.00 x", "4.00 x", "no"]
 
 
-def test_a_model_that_would_stop_early_still_writes_every_token(tmp_path):
-    tiny_tokenizer().save_pretrained(tmp_path)
+def test_a_model_that_would_stop_early_still_writes_every_token(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.logging.set_verbosity_error", lambda: None)
     model = tiny_model("t5", AutoModelForSeq2SeqLM, decoder_start_token_id=0)
     model.generation_config.eos_token_id = list(range(tiny_config("t5").vocab_size - 1))
-    seconds = workloads.translate(model, tmp_path)()
-    assert 0 < seconds[workloads.FIRST_TOKEN] + 47 * seconds[workloads.DECODE] <= seconds[workloads.WHOLE]
+    for part in (model, tiny_tokenizer()):
+        part.save_pretrained(tmp_path)
+    seconds = Model(tmp_path, torch.get_num_threads(), "ForSeq2SeqLM").translate()
+    assert 0 < seconds[FIRST_TOKEN] + 47 * seconds[DECODE] <= seconds[WHOLE]

@@ -7,9 +7,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM
 
 from benchmarks.tasks import kinds
-from benchmarks.tasks.__main__ import parse
+from benchmarks.tasks.__main__ import agreement, main
 from benchmarks.tasks.inputs import read_speech, split
-from benchmarks.tasks.measures import agreement
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -63,4 +62,4 @@ def test_a_generating_model_agrees_with_itself_and_not_with_another(tokenizer_fo
 @pytest.mark.parametrize("flags", [[], ["--tasks", "vit"], ["--images", "missing"], ["--sentences", "/dev/null"]])
 def test_a_run_without_its_inputs_is_refused_at_once(flags):
     with pytest.raises(SystemExit):
-        parse(flags)
+        main(flags)

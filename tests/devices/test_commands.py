@@ -31,7 +31,8 @@ def test_a_model_writes_its_own_text_there_and_then_answers_and_is_timed_there(g
 def test_the_benchmark_has_a_row_for_each_case(gpu, capsys):
     sizes = ["--outputs", "64", "--inputs", "128", "--rows", "1", "512", "--megabytes", "0.005", "--rounds", "1"]
     benchmark.main(["--device", str(gpu), *sizes])
-    assert capsys.readouterr().out.count("| 64 x 128 |") == 2
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if line.startswith("| 64 x 128 ")]
+    assert [int(row[2]) for row in rows] == [1, 512] and all(float(row[4]) > 0 for row in rows)
 
 
 @pytest.mark.parametrize(

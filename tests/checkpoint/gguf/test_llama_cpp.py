@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import llama_programs
+from benchmarks.runners import llama_programs
 from optimum.intel.neural_compressor.checkpoint.gguf.header import Header
 from optimum.intel.neural_compressor.checkpoint.gguf.writer import write_gguf
 from optimum.intel.neural_compressor.kernels.backends import pack

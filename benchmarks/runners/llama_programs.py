@@ -1,4 +1,4 @@
-"""llama.cpp's own programs, from the PATH: what a GGUF file makes of a text."""
+"""llama.cpp's own programs, from the PATH, and the F16 file that its quantizer reads."""
 
 import json
 import shutil
@@ -8,6 +8,10 @@ from pathlib import Path
 
 import gguf
 import torch
+from transformers import AutoModelForCausalLM
+
+from optimum.intel.neural_compressor.checkpoint.gguf.header import Header
+from optimum.intel.neural_compressor.checkpoint.gguf.writer import write_gguf
 
 PROGRAMS = ("llama-results", "llama-tokenize")
 # llama-results leaves no room for padding after the ids, and aborts on any other number of them.
@@ -16,6 +20,14 @@ TOKEN_MULTIPLE = 4
 
 def missing_program() -> str | None:
     return next((program for program in PROGRAMS if not shutil.which(program)), None)
+
+
+def write_f16(source: Path, path: Path) -> None:
+    model = AutoModelForCausalLM.from_pretrained(source)
+    for parameter in model.parameters():
+        if parameter.dim() == 2:
+            parameter.data = parameter.data.to(torch.float16)
+    write_gguf(model, Header(model.config, None, model.generation_config), path)  # Every engine is given token ids.
 
 
 def tokens_of(model: Path, text: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""Runs auto-round, in its venv: `python -m benchmarks.conversion.auto_round_tuning CHECKPOINT FOLDER BITS`."""
+"""Quantizes with auto-round."""
 
 import os
 import sys
@@ -11,9 +11,10 @@ GROUP_SIZE, STEPS, SAMPLES_A_STEP = 64, 50, 2
 WINDOWS_NAME, WEIGHTS_NAME = "windows.safetensors", "dequantized.safetensors"
 
 
-def main(source: str, folder: str, bits: int) -> None:
+def convert(source: str, folder: str, width: str) -> None:
     import auto_round
 
+    bits = int(width)
     os.chdir(folder)  # It keeps files of its own in the working folder.
     windows = load_file(WINDOWS_NAME)["windows"]
     model, layers = auto_round.AutoRound(
@@ -36,7 +37,3 @@ def main(source: str, folder: str, bits: int) -> None:
     if not weights or any(len(weight[0, :GROUP_SIZE].unique()) > 2**bits for weight in weights.values()):
         sys.exit(f"auto-round returned weights that are not rounded to {bits} bits.")
     save_file(weights, WEIGHTS_NAME, {"version": auto_round.__version__})
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -1,1 +1,0 @@
-"""Turns a float checkpoint into each engine's files."""

@@ -1,1 +1,0 @@
-"""A text classifier in int8, beside float32 and OpenVINO."""

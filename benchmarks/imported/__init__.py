@@ -1,1 +1,0 @@
-"""An imported GPTQ model beside one of our own."""
