@@ -1,3 +1,4 @@
+import ast
 import json
 import runpy
 import sys
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModelForMaskedLM, XLNetConfig, XLNetLMHeadModel
 
 from optimum.intel.neural_compressor.weight import Rounding
-from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
+from tests.tiny import VOCABULARY, logits_of, tiny_model, tiny_tokenizer
 from tests.training.quantization.runs import classifier
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
@@ -46,10 +47,13 @@ FLAGS = {"quantization": ["--quantize"], "pruning": ["--prune", "0.5"], "distill
 @pytest.mark.parametrize("techniques", [*([name] for name in FLAGS), list(FLAGS)], ids="+".join)
 def test_text_classification(example, techniques, capsys):
     table = "text,label\n" + "".join(f'"{text}",{index % 2}\n' for index, text in enumerate(TEXTS))
-    example("text_classification", classifier(), "a.csv", table, *(flag for name in techniques for flag in FLAGS[name]))
+    flags = (flag for name in techniques for flag in FLAGS[name])
+    trained = example("text_classification", classifier(), "a.csv", table, *flags)["trainer"].model.eval()
     facts = json.loads(Path("out/inc_config.json").read_text())
     assert [name for name in FLAGS if facts[name]] == techniques
-    assert "LABEL_" in capsys.readouterr().out.partition("Answer:")[2]
+    (answer,) = ast.literal_eval(capsys.readouterr().out.partition("Answer: ")[2])
+    chances = logits_of(trained, torch.tensor([tiny_tokenizer()(TEXTS[0]).input_ids]))[0].softmax(0).tolist()
+    assert answer["score"] == pytest.approx(chances[trained.config.label2id[answer["label"]]], abs=0.01)
 
 
 def test_multiple_choice(example):

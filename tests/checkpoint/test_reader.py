@@ -177,7 +177,9 @@ def test_the_body_loads_alone_or_under_a_new_head(model, folder):
     for body in (AutoModel.from_pretrained(folder), classifier.model):
         assert torch.equal(body(ids).last_hidden_state, model.model(ids).last_hidden_state)
     assert not isinstance(classifier.score.weight, MatrixTensor)
-    assert logits_of(classifier).isfinite().all()
+    with torch.no_grad():
+        expected = classifier.score(model.model(ids).last_hidden_state[:, -1])
+    assert relative_error(logits_of(classifier, ids), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

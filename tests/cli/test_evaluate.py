@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from matplotlib.image import imread
 
-from tests.tiny import tiny_model
+from optimum.intel.neural_compressor import INCModelForCausalLM
+from optimum.intel.neural_compressor.evaluation.divergence import measure_divergence
+from tests.tiny import tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -23,9 +25,11 @@ def test_evaluate_finds_error_only_in_the_quantized_model(inc, int4_folder, floa
 
 
 def test_evaluate_reads_a_file(inc, int4_folder, float_folder):
-    Path("notes.txt").write_text("The river rose. " * 10)
+    Path("notes.txt").write_text("The river rose. " * 6 + "It fell.")
     result = inc("evaluate", "-m", int4_folder, "--reference", float_folder, "--dataset", "notes.txt")
-    assert result.out.startswith("On notes.txt: KL ")
+    ids = tiny_tokenizer()(Path("notes.txt").read_text(), return_tensors="pt").input_ids[0]
+    models = map(INCModelForCausalLM.from_pretrained, (int4_folder, float_folder))
+    assert result.out.startswith(f"On notes.txt: {measure_divergence(*models, [ids])}")
 
 
 def test_evaluate_refuses_a_reference_that_is_quantized_or_another_model(inc, int4_folder):

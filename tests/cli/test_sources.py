@@ -1,5 +1,6 @@
 """`--revision` and `--trust-remote-code`."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -32,8 +33,9 @@ def test_a_command_takes_every_file_from_the_revision(command, inc, hub, float_f
 
 def test_the_reference_has_a_revision_of_its_own(inc, hub, float_folder, int4_folder):
     publish(hub, "org/float", float_folder)
-    result = inc("evaluate", "-m", int4_folder, "--reference", "org/float", "--reference-revision", "v2")
-    assert not result.code and "KL" in result.out
+    evaluate = "evaluate", "-m", int4_folder, "--num-samples", 2, "--seq-len", 16, "--json", "--reference"
+    published, local = inc(*evaluate, "org/float", "--reference-revision", "v2"), inc(*evaluate, float_folder)
+    assert json.loads(published.out)["kl"] == json.loads(local.out)["kl"] > 0
 
 
 def test_a_revision_of_a_folder_is_refused(inc, float_folder):

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from optimum.intel.neural_compressor import INCModelForCausalLM, INCWeightQuantizationConfig, convert_to_quantized_model
-from tests.tiny import logits_of, relative_error, tiny_model, token_ids
+from tests.tiny import logits_of, relative_error, tiny_model, token_ids, with_weights_of
 
 TEXT = {"dataset": token_ids(4, 32).tolist(), "seq_len": 32}
 
@@ -84,7 +84,8 @@ def test_what_the_user_fixed_stays(notices):
     schemes = schemes_of(model)
     assert [schemes[name].bits for name in ("model.layers.0.self_attn.q_proj", "lm_head")] == [8, 6]
     assert schemes["model.layers.1.mlp.down_proj"].bits == 3
-    assert logits_of(model).isfinite().all() and not notices()
+    expected = logits_of(with_weights_of(model, tiny_model("llama")))
+    assert relative_error(logits_of(model), expected) < 0.04 and not notices()
 
 
 @pytest.mark.parametrize("method", ["gptq", "best"])

@@ -5,7 +5,7 @@ from transformers import AutoModel
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
 from optimum.intel.neural_compressor.conversion.model import targets
 from optimum.intel.neural_compressor.nn.tensor import MatrixTensor
-from tests.tiny import logits_of, tiny_model
+from tests.tiny import logits_of, relative_error, tiny_model, with_weights_of
 
 GPTQ = {"quant_method": "gptq", "num_samples": 2, "seq_len": 8}
 
@@ -30,7 +30,8 @@ def test_a_weight_that_the_model_computes_with_stays_float_and_is_reported(notic
     model.lm_head.register_forward_hook(lambda layer, inputs, output: output / layer.weight.norm())
     convert_to_quantized_model(model, INCWeightQuantizationConfig())
     assert "lm_head: float (the model's code reads it with" in str(model.quantization_report)
-    assert logits_of(model).isfinite().all() and not notices()
+    expected = logits_of(with_weights_of(model, tiny_model("llama"))) / model.lm_head.weight.detach().norm()
+    assert relative_error(logits_of(model), expected) < 0.04 and not notices()
 
 
 def test_a_model_that_reads_images_is_rounded_but_not_calibrated(notices):

@@ -81,7 +81,13 @@ def test_tuning_that_makes_the_model_worse_is_dropped(monkeypatch):
 
 def test_best_takes_a_single_short_sample_and_windows_of_uneven_length():
     for dataset in [[5, 6, 7]], [list(range(3, 45))]:
-        assert logits_of(quantize(tiny_model("llama", num_hidden_layers=1), "best", dataset=dataset)).isfinite().all()
+        model, ids = tiny_model("llama", num_hidden_layers=1), torch.tensor(dataset)
+        ways = (
+            quantize(copy.deepcopy(model), method, **text)
+            for method, text in [("best", {"dataset": dataset}), ("rtn", {})]
+        )
+        best, rtn = (relative_error(logits_of(each, ids), logits_of(model, ids)) for each in ways)
+        assert best < rtn
 
 
 @pytest.mark.parametrize("options", [{"method": "best"}, {"method": "teq"}, {"method": "gptq", "max_size": "1MB"}])

@@ -1,7 +1,7 @@
 import pytest
 
 from optimum.intel.neural_compressor.weight import Scheme
-from tests.tiny import logits_of
+from tests.tiny import logits_of, relative_error, tiny_model, with_weights_of
 
 
 def scheme_of(model, name):
@@ -23,7 +23,8 @@ def test_overrides_go_by_name_or_pattern_and_later_ones_win(quantized, notices):
     assert scheme_of(model, "model.layers.0.mlp.up_proj") == Scheme(4, 32, False)
     assert scheme_of(model, "model.embed_tokens") == Scheme(5, 32, False)
     assert scheme_of(model, "lm_head") == Scheme(8, 32, True)
-    assert logits_of(model).isfinite().all() and not notices()
+    expected = logits_of(with_weights_of(model, tiny_model("llama")))
+    assert relative_error(logits_of(model), expected) < 0.04 and not notices()
 
 
 def test_sixteen_bits_leave_a_layer_float_and_fewer_bring_one_back(quantized):

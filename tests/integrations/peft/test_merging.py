@@ -122,10 +122,11 @@ def test_a_smoothed_static_encoder_stays_int8_and_native(notices):
     old = model.bert.encoder.layer[0].intermediate.dense.weight.matrices[0]
     with_adapters = adapted(model, target_modules=["intermediate.dense"])
     delta = model.bert.encoder.layer[0].intermediate.dense.get_delta_weight("default")
+    expected = logits_of(with_adapters)
     new = with_adapters.merge_and_unload().bert.encoder.layer[0].intermediate.dense.weight.matrices[0]
     assert (new.scheme, new.rounding, new.input_scales) == (old.scheme, old.rounding, old.input_scales)
     assert relative_error(new.dequantize() - old.dequantize(), delta.detach()) < 0.15
-    assert logits_of(model).isfinite().all() and notices() == []
+    assert relative_error(logits_of(model), expected) < 0.05 and notices() == []
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

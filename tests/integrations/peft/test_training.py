@@ -79,10 +79,11 @@ def test_an_adapter_added_by_transformers_trains_and_is_saved_alone(base, tmp_pa
 
 
 @pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
-def test_a_start_that_changes_the_base_weights_is_refused(start, base):
+def test_a_start_that_changes_the_base_weights_is_refused(start, base, base_folder):
     with pytest.raises(ValueError, match=f"init_lora_weights='{start}'"):
         get_peft_model(base, lora(init_lora_weights=start))
-    assert logits_of(adapted(base)).isfinite().all()
+    untouched = INCModelForCausalLM.from_pretrained(base_folder)
+    assert torch.equal(logits_of(adapted(base)), logits_of(adapted(untouched)))
 
 
 def test_an_adapter_on_fused_experts_is_refused(quantized):
