@@ -15,7 +15,9 @@ def test_the_list_holds_the_families_that_the_manual_names():
     assert PROMISED.issubset(census.NATIVE)
 
 
-@pytest.mark.parametrize("model_type", census.NATIVE)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[] if name in PROMISED else [pytest.mark.slow]) for name in census.NATIVE]
+)
 def test_a_listed_architecture_is_native_and_gives_its_own_logits(model_type):
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         pytest.skip("this version of Transformers does not have it")
