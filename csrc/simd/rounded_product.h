@@ -242,8 +242,8 @@ struct RoundedProduct {
     for (int64_t at = 0; at < x.rows * kPanel; at += kLanes) store(sums + at, Floats{});
     if (x.rows <= kFewRows && x.block >= kSpan && weight.scale_type == kFloat16) {
       with_constant<kFewRows>(x.rows, [&](auto rows) { few_rows<rows, true>(panel, group_blocks, x, sums); });
-    } else if (x.rows == 1 && (kWholeSteps || x.block >= kSpan)) {
-      few_rows<1, false>(panel, group_blocks, x, sums);
+    } else if (x.rows <= 2 && (kWholeSteps || x.block >= kSpan)) {  // One token of a head is two rows.
+      with_constant<2>(x.rows, [&](auto rows) { few_rows<rows, false>(panel, group_blocks, x, sums); });
     } else {
       Unpacked::many_rows(panel, group_blocks, x, sums, unpack_stretch);
     }
