@@ -30,8 +30,8 @@ STATEFUL = ["qwen3_5_text", "lfm2", "granitemoehybrid", "falcon_h1", "gemma4_tex
 
 
 def built(model_type):
-    if model_type not in census.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        pytest.skip("this version of Transformers does not have it")
+    if not hasattr(DynamicCache, "get_conv_state") and model_type in STATEFUL:
+        pytest.skip("this version of Transformers has other code for recurrent and shared states")
     return census.build(model_type)
 
 

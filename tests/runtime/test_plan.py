@@ -145,3 +145,25 @@ def test_nan_in_a_mixture_gives_nan_rather_than_a_crash(native_model, notices):
 def test_a_window_that_the_models_code_ignores_is_not_applied(model_type, quantized, on_both_paths):
     model = quantized(model_type, {"sliding_window": 8}, compute_dtype="fp32")
     assert relative_error(*on_both_paths(lambda: logits_of(model))) < 3e-3
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda cache, notes, positions: setattr(cache, "note", 1),
+        lambda cache, notes, positions: setattr(cache.layers[0], "note", 1),
+        lambda cache, notes, positions: notes[0].append(1),
+        lambda cache, notes, positions: notes[1].update([1]),
+        lambda cache, notes, positions: positions[0].mul_(0.5),
+    ],
+)
+def test_what_a_block_leaves_for_others_is_not_lost(leave, native_model, native_steps, monkeypatch, notices):
+    model, forward = native_model(), modeling_llama.LlamaDecoderLayer.forward
+
+    def leaving(self, states, notes, **kwargs):
+        leave(kwargs.get("cache", kwargs.get("past_key_values")), notes, kwargs["position_embeddings"])
+        return forward(self, states, **kwargs)
+
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", leaving)
+    model(token_ids(), notes=([], set()))
+    assert not native_steps and len(notices()) == 1

@@ -8,10 +8,10 @@ import torch
 from transformers.cache_utils import Cache
 
 from .cache import Shared, blank_like
-from .graph import Source, require
+from .graph import Source, Unsupported, require
 from .tracing.leaves import SharedStates
 
-PLAIN = {type(None), bool, int, float, str}
+PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
 BATCH = 2
 OF_MEMORY = ("encoder", "cross", "key_value_states")
 
@@ -47,6 +47,13 @@ def replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 def is_shared(leaf: Any) -> bool:
     return isinstance(leaf, (dict, UserDict))
+
+
+class Untouchable:
+    """Stands for an object of an unknown kind, which a block may only hand on: no guard would see it change."""
+
+    def __getattribute__(self, name: str) -> Any:
+        raise Unsupported("its blocks read an argument that is neither a tensor nor a plain value")
 
 
 class Examples:
@@ -117,7 +124,7 @@ class Examples:
             for key, (_, heads, *sizes) in ((key, each.pages.form) for key, each in real.items()):
                 shared.data[key] = tuple(self.normal(BATCH, heads, past + tokens, size) for size in sizes)
             return shared
-        return real.clone() if isinstance(real, torch.Tensor) else real
+        return real.clone() if isinstance(real, torch.Tensor) else Untouchable()
 
     def _pair(self, name: str, real: torch.Tensor, tokens: int, memory: int, past: int) -> torch.Tensor:
         of_memory = any(word in name for word in OF_MEMORY)

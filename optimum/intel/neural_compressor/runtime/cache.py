@@ -4,7 +4,6 @@ Code that asks a layer for its `keys` or `values` turns it back into a stock lay
 So whatever is done to them counts. The next native call takes the layer over again.
 """
 
-import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -198,8 +197,8 @@ def blank_like(cache: Any) -> Any:
     if type(cache) is EncoderDecoderCache:
         return EncoderDecoderCache(blank_like(cache.self_attention_cache), blank_like(cache.cross_attention_cache))
     require(type(cache) is DynamicCache and not cache.offloading, NOT_PLAIN)
-    blank = copy.copy(cache)
-    blank.layers = []
+    blank = DynamicCache()
+    blank.layer_class_to_replicate = cache.layer_class_to_replicate
     for layer in cache.layers:
         settings = {
             name: getattr(layer, name) for name in ("sliding_window", "number_of_states") if hasattr(layer, name)

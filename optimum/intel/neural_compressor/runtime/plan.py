@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import EncoderDecoderCache
 
 from .arguments import BATCH, Examples
 from .graph import Columns, Source, Storage, Unsupported, require
@@ -24,6 +25,19 @@ class Zeros(NamedTuple):
     of_memory: bool
 
 
+def _outline(value: Any) -> Any:
+    if type(value) is dict:
+        return [(key, _outline(each)) for key, each in value.items()]
+    return list(map(_outline, value)) if type(value) in (list, tuple) else id(value)
+
+
+def _contents(cache: Any) -> list[Any]:
+    """Of an empty cache, which stays so while the leaves stand in for its methods."""
+    if isinstance(cache, EncoderDecoderCache):
+        return [list(vars(cache)), *_contents(cache.self_attention_cache), *_contents(cache.cross_attention_cache)]
+    return [] if cache is None else [_outline(vars(each)) for each in (cache, *cache.layers)]
+
+
 def record(block: nn.Module, forward: Callable[..., Any], examples: Examples, lengths: Lengths) -> Tape:
     """The last entry holds the results."""
     with torch.inference_mode():  # There, ops such as attention reach a tape whole.
@@ -32,13 +46,16 @@ def record(block: nn.Module, forward: Callable[..., Any], examples: Examples, le
         tape = Tape(block, KNOWN)
         tape.declare(states, Source("input", None, (examples.width, examples.dtype)))  # type: ignore[arg-type]
         for leaf, source in zip(leaves, examples.sources, strict=True):
-            if isinstance(leaf, torch.Tensor):
+            if source.kind != "object":
                 tape.declare(leaf, source)
+        cache = None if examples.cache is None else leaves[examples.cache]
+        before = _outline((args, kwargs)), *_contents(cache)
         with tape.running():
             results = forward(states, *args, **kwargs)
+        is_same = before == (_outline((args, kwargs)), *_contents(cache))
+        require(is_same, "its blocks leave values of their own in the cache or in an argument")
         is_plain = type(results) in (tuple, list) and results and isinstance(results[0], torch.Tensor)
         require(is_plain or isinstance(results, torch.Tensor), "its blocks return more than their states")
-        cache = None if examples.cache is None else leaves[examples.cache]
         listed = (
             [Source("object", examples.cache) if each is cache is not None else each for each in results]
             if is_plain

@@ -135,8 +135,8 @@ class Tape(TorchDispatchMode):
             return self._new(result)
         return tuple(map(self._results, result)) if isinstance(result, (list, tuple)) else None
 
-    def _aliases_its_own(self, tensor: torch.Tensor) -> bool:
-        owned = (self.tensors[number] for number, source in self.origins.items() if source.kind == "parameter")
+    def _aliases_its_own(self, tensor: torch.Tensor, kinds: Container[str] = ("parameter", "buffer")) -> bool:
+        owned = (self.tensors[number] for number, source in self.origins.items() if source.kind in kinds)
         return self.owns(tensor) or any(are_aliases(tensor, each) for each in owned)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,7 +151,10 @@ class Tape(TorchDispatchMode):
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if op._schema.is_mutable:
-            require(not self._aliases_its_own(args[0]), "it changes its own weights or buffers as it runs")
+            lasting = ("parameter", "buffer", "rows", "pair", "memory", "other")
+            require(
+                not self._aliases_its_own(args[0], lasting), "it changes its weights, buffers or arguments as it runs"
+            )
         if name == "lift_fresh":  # torch.tensor(...)
             return self.note("literal", tuple(args[0].flatten().tolist()), result=op(*args))
         return self.note(name, *args, result=op(*args, **kwargs), op=op, **kwargs)
