@@ -285,3 +285,32 @@ def test_a_cache_from_another_model_raises(other, native_model):
     for maker in (native_model(**other), tiny_model("llama", **other)):
         with pytest.raises(ValueError, match="another model"):
             native_model()(token_ids(2, 1), **{CACHE: maker(token_ids())[CACHE]})
+
+
+def test_a_new_block_is_native_too(native_model, on_both_paths, native_steps):
+    model = native_model()
+    logits_of(model)
+    model.model.layers[1] = tiny_model("llama").model.layers[1]
+    assert relative_error(*on_both_paths(lambda: logits_of(model))) < 3e-3
+    logits_of(model)
+    assert native_steps == [(2, 48)]
+
+
+def test_blocks_in_another_order_give_their_last_logits(native_model, monkeypatch):
+    model, ids = native_model(), token_ids()
+    model.model.layers = torch.nn.ModuleList(model.model.layers[::-1])
+    model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    whole = model(ids, use_cache=False).logits
+    assert relative_error(model(ids, logits_to_keep=1, use_cache=False).logits, whole[:, -1:]) < 1e-5
+
+
+def test_a_weight_that_gets_other_data_during_generation_frees_no_memory_in_use(native_model):
+    model = native_model()
+    expected = model.generate(**padded(), max_new_tokens=20)
+
+    def move(text, scores):
+        for block in model.model.layers:
+            block.input_layernorm.weight.data = block.input_layernorm.weight.clone()
+        return scores + 0 * torch.cat([torch.full((64,), 9.0) for _ in range(50)]).sum()
+
+    assert torch.equal(model.generate(**padded(), max_new_tokens=20, logits_processor=[move]), expected)

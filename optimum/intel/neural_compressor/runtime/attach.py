@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..nn.tensor import MatrixTensor
 from .stack import Stack
-from .stand_ins import BlockForward, ModelForward
+from .stand_ins import ModelForward, stand_in_for_blocks
 from .survey import block_outcomes
 
 
@@ -22,8 +22,7 @@ def attach(model: nn.Module) -> list[Stack]:
             inner += attach(child)
         elif not any("forward" in vars(block) for block in child.children()):
             own.append(stack := Stack(child))  # type: ignore[arg-type]
-            for block in child.children():
-                block.forward = BlockForward(block, stack)
+            stand_in_for_blocks(stack)
     stacks = own + inner
     if (own or (inner and isinstance(model, PreTrainedModel))) and "forward" not in vars(model):
         model.forward = ModelForward(model, stacks)

@@ -78,7 +78,10 @@ class Shortcuts:
         if not is_plain or ids.shape[1] < FEWEST_TOKENS or not any(stack.plans for stack in self.stacks):
             return None
         ends = self.ends_for({"input_ids": ids})
-        return Wanted(last=count) if isinstance(ends, Ends) and ends.gives_logits_only else None
+        if isinstance(ends, str) or not ends.gives_logits_only:
+            return None
+        lasts = [stack.blocks[-1] for stack in self.stacks]  # Those that would be cut short.
+        return Wanted(last=count) if [each for each in ends.blocks if each in lasts] == ends.blocks[-1:] else None
 
     def _try(self, key: Hashable, run: Callable[[Scope], Any]) -> Any:
         trial, passed = self.trials.get(key, (0, False))

@@ -44,6 +44,13 @@ class BlockForward(StandIn):
         return type(self.module).forward(self.module, *args, **kwargs)
 
 
+def stand_in_for_blocks(stack: Stack) -> None:
+    """Also for those that have joined the list since."""
+    for block in stack.blocks._modules.values():
+        if block is not None and "forward" not in vars(block):
+            block.forward = BlockForward(block, stack)
+
+
 class ModelForward(StandIn):
     """Of a module that holds blocks, or of a model around it."""
 
@@ -57,6 +64,8 @@ class ModelForward(StandIn):
         if torch.compiler.is_compiling() or not ((scope := current.get()) or is_switched_on()):
             return type(self.module).forward(self.module, *args, **kwargs)
         given = dict(zip(self.names, args, strict=False), **kwargs)
+        for stack in self.stacks:
+            stand_in_for_blocks(stack)
         if scope:
             return self._run(scope, args, kwargs, given)
         return self.shortcuts.take(given, lambda scope: self.run_in(scope, args, kwargs, given))

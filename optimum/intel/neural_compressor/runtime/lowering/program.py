@@ -74,7 +74,10 @@ class Program:
             for tensor in map(held.__getitem__, self.parameters)
         ]
         lists = as_list(Projection, projections), as_list(structs.Parameter, parameters)
-        return structs.Bound(self.address, lists[0][0], lists[1][0]), [self, held, lists]
+        # A parameter may be given other data while a call still points to these.
+        biases = [bias for number, _ in self.weights for bias in held[number].biases if bias is not None]
+        memory = [each.untyped_storage() for each in (*biases, *map(held.__getitem__, self.parameters))]
+        return structs.Bound(self.address, lists[0][0], lists[1][0]), [self, held, lists, memory]
 
     def _list(self, kind: Any, items: list[Any]) -> structs.List:
         found, array = as_list(kind, items)
