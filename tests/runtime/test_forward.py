@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 from transformers.generation import BaseStreamer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from optimum.intel.neural_compressor.runtime import decoding, processors, stepper
+from optimum.intel.neural_compressor.runtime import decoding, stepper
 from tests.runtime.models import MODELS
 from tests.tiny import VOCABULARY, logits_of, relative_error, tiny_model, token_ids
 
@@ -58,13 +58,6 @@ def test_our_token_loop_samples_what_the_stock_one_does(options, dtype, native_m
     ours = sample()
     monkeypatch.setattr(decoding, "_is_served", lambda *_, **__: False)
     assert torch.equal(ours, sample())
-
-
-def test_top_p_keeps_the_same_ones_of_equal_scores():
-    torch.manual_seed(0)
-    scores = TopKLogitsWarper(50)(None, torch.randn(200, 300).mul(4).round().div(4))
-    warper = TopPLogitsWarper(0.8)
-    assert all(torch.equal(processors.top_p(warper, None, row), warper(None, row)) for row in scores.split(1))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "gpt2", "dynamic rope", "longrope"])

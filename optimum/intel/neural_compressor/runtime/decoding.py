@@ -19,6 +19,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEnc
 
 from .ends import CACHES
 from .processors import quicker_criterion, quicker_processor
+from .sampling import draw
 from .scope import is_switched_on
 from .stand_ins import ModelForward
 from .stepper import Stepper
@@ -84,10 +85,7 @@ def _decode(
                 scores = processor(text, scores)
             if kept_scores is not None:
                 kept_scores += (torch.from_numpy(scores),)
-            if config.do_sample:
-                tokens = torch.multinomial(torch.from_numpy(scores).softmax(-1), 1).numpy()[:, 0]
-            else:
-                tokens = scores.argmax(-1)
+            tokens = draw(scores) if config.do_sample else scores.argmax(-1)
             if pads and any(finished):
                 tokens[finished] = int(config._pad_token_tensor)
             text = np.concatenate([text, tokens[:, None]], axis=1)

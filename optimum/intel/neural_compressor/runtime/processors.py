@@ -1,6 +1,5 @@
 """Logits processors and stopping criteria on NumPy's arrays. The common ones do far more work than they need."""
 
-import functools
 import sys
 from collections.abc import Callable, Container
 from typing import Any
@@ -12,14 +11,15 @@ from transformers import (
     MaxLengthCriteria,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    StopStringCriteria,
     SuppressTokensAtBeginLogitsProcessor,
     SuppressTokensLogitsProcessor,
+    TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
 Processor = Callable[[np.ndarray, np.ndarray], np.ndarray]
-# Up to this many candidates, top-p sorts them alone rather than the whole vocabulary.
-FEW_CANDIDATES = 1024
 
 
 def quicker_criterion(criterion: Any) -> Callable[[np.ndarray, Any], list[bool]]:
@@ -28,8 +28,17 @@ def quicker_criterion(criterion: Any) -> Callable[[np.ndarray, Any], list[bool]]
     if type(criterion) is EosTokenCriteria:
         ends = set(criterion.eos_token_id.flatten().tolist())
         return lambda text, _: [token in ends for token in text[:, -1].tolist()]
+
+    def ask(text: np.ndarray, scores: Any) -> list[bool]:
+        return torch.as_tensor(criterion(torch.from_numpy(text), scores)).bool().expand(len(text)).tolist()
+
+    if type(criterion) is not StopStringCriteria:
+        return ask
+    # Few tokens can end a stop string at all.
+    overlaps = criterion.embedding_vec[:, criterion.max_valid_positions * criterion.num_stop_strings : -1]
+    can_end = (overlaps > 0).any(1).cpu().numpy()
     return lambda text, scores: (
-        torch.as_tensor(criterion(torch.from_numpy(text), scores)).bool().expand(len(text)).tolist()
+        ask(text, scores) if can_end.take(text[:, -1], mode="clip").any() else [False] * len(text)
     )
 
 
@@ -44,9 +53,15 @@ def quicker_processor(processor: Any) -> Processor:
         return _forbid(processor.suppress_tokens, range(sys.maxsize))
     if kind is SuppressTokensAtBeginLogitsProcessor:
         return _forbid(processor.begin_suppress_tokens, [processor.begin_index])
-    if kind is TopPLogitsWarper and processor.filter_value == -torch.inf:
-        processor = functools.partial(top_p, processor)
-    return lambda text, scores: processor(torch.from_numpy(text), torch.from_numpy(scores)).float().numpy()
+
+    def stock(text: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        return processor(torch.from_numpy(text), torch.from_numpy(scores)).float().numpy()
+
+    def filtered(text: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        removed = FILTERS[kind](processor, scores) if np.isfinite(scores.max(-1)).all() else None
+        return stock(text, scores) if removed is None else np.where(removed, np.float32(processor.filter_value), scores)
+
+    return filtered if kind in FILTERS else stock
 
 
 def _forbid(tokens: torch.Tensor, lengths: Container[int]) -> Processor:
@@ -61,13 +76,35 @@ def _forbid(tokens: torch.Tensor, lengths: Container[int]) -> Processor:
     return process
 
 
-def top_p(processor: Any, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    candidates = int((scores != -torch.inf).sum(-1).max())
-    if not 0 < candidates <= FEW_CANDIDATES:
-        return processor(ids, scores)
-    best, places = scores.topk(candidates)
-    kept = processor(ids, best)
-    lowest = kept.masked_fill(kept == -torch.inf, torch.inf).amin(-1, keepdim=True)
-    if ((best == lowest) & (kept != best)).any():  # Which of two equals is kept depends on their places.
-        return processor(ids, scores)
-    return torch.full_like(scores, -torch.inf).scatter_(1, places, kept)
+# Each gives the tokens to remove, or None to leave a case to Transformers.
+
+
+def _top_k(processor: Any, scores: np.ndarray) -> np.ndarray:
+    place = max(0, scores.shape[1] - processor.top_k)
+    return scores < np.partition(scores, place)[:, place, None]
+
+
+def _top_p(processor: Any, scores: np.ndarray) -> np.ndarray | None:
+    """Sorting the values alone is many times faster than finding their order."""
+    ordered, rows = np.sort(scores), np.arange(len(scores))
+    totals = torch.from_numpy(ordered).softmax(-1).cumsum(-1).numpy()
+    counts = np.array([row.searchsorted(np.float32(1 - processor.top_p), "right") for row in totals])
+    counts = counts.clip(0, max(0, scores.shape[1] - processor.min_tokens_to_keep))
+    lowest = ordered[rows, counts]
+    # Which of two equals is kept depends on their places.
+    is_tied = (counts > 0) & (ordered[rows, counts - 1] == lowest)
+    return None if is_tied.any() else scores < lowest[:, None]
+
+
+def _min_p(processor: Any, scores: np.ndarray) -> np.ndarray | None:
+    if processor.min_tokens_to_keep > 1:
+        return None
+    chances = torch.from_numpy(scores).softmax(-1).numpy()
+    return chances < np.float32(processor.min_p) * chances.max(-1, keepdims=True)
+
+
+FILTERS: dict[type, Callable[[Any, np.ndarray], np.ndarray | None]] = {
+    TopKLogitsWarper: _top_k,
+    TopPLogitsWarper: _top_p,
+    MinPLogitsWarper: _min_p,
+}

@@ -2,12 +2,14 @@
 
 import contextvars
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
+from transformers.utils import logging
 
 from .arguments import Examples
 from .graph import Unsupported, require
@@ -18,6 +20,17 @@ from .verify import verify
 
 ON_GPU = "it is on a GPU"
 MOST_PLANS = 16  # For one block.
+
+
+@contextmanager
+def _unheard() -> Iterator[None]:
+    """Transformers would call the code that a trial runs slow, although the user's call does not run it."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(max(verbosity, logging.ERROR))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 class Stack:
@@ -116,7 +129,8 @@ class Stack:
             reading, other = Reading(tape, LENGTHS[0]), Reading(longer, LENGTHS[1])
             require(reading.outline() == other.outline(), "what its blocks do depends on the number of tokens")
             plan = Plan(Kind(reading, examples), tape.held)
-            verify(plan, forward, examples)
+            with _unheard():
+                verify(plan, forward, examples)
         except Unsupported as reason:
             self.kinds[signature] = str(reason)
             raise
