@@ -78,3 +78,17 @@ def test_wrong_models_configs_and_devices_are_refused(quantized):
         convert_to_quantized_model(tiny_model("llama"), config, device="xpu:99")
     with pytest.raises(TypeError, match=r"transformers\..*GPTQConfig is not supported"):
         convert_to_quantized_model(tiny_model("llama"), transformers.GPTQConfig(bits=4))
+
+
+@pytest.mark.parametrize("door", ["quantizer", "in place", "loading", "auto class"])
+def test_a_config_is_resolved_once_and_left_as_it_was(door, float_folder, tmp_path, monkeypatch):
+    config, resolve, calls = INCWeightQuantizationConfig(quant_method="hqq"), INCWeightQuantizationConfig.resolve, []
+    before = dict(vars(config))
+    monkeypatch.setattr(INCWeightQuantizationConfig, "resolve", lambda self: calls.append(self) or resolve(self))
+    {
+        "quantizer": lambda: INCQuantizer(tiny_model("llama")).quantize(config, tmp_path / "out"),
+        "in place": lambda: convert_to_quantized_model(tiny_model("llama"), config),
+        "loading": lambda: load(float_folder, quantization_config=config),
+        "auto class": lambda: transformers.AutoModel.from_pretrained(float_folder, quantization_config=config),
+    }[door]()
+    assert len(calls) == 1 and vars(config) == before

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from transformers import TrainingArguments
 
 from optimum.intel.neural_compressor import (
     INCModelForCausalLM,
     INCQuantizer,
+    INCTrainer,
     INCWeightQuantizationConfig,
     PostTrainingQuantConfig,
     convert_to_quantized_model,
@@ -39,5 +41,19 @@ def test_after_an_error_it_still_rescales_itself():
 
 def test_one_that_has_rescaled_itself_is_refused():
     logits_of(model := rwkv())
-    with pytest.raises(ValueError, match="has been run, which rescaled its weights"):
+    with pytest.raises(ValueError, match="has rescaled its weights"):
         convert_to_quantized_model(model, INCWeightQuantizationConfig())
+
+
+def test_float16_is_refused():
+    with pytest.raises(ValueError, match="may overflow in float16"):
+        convert_to_quantized_model(rwkv().half(), INCWeightQuantizationConfig())
+
+
+def test_it_trains_for_quantization(tmp_path):
+    rows = [{"input_ids": ids, "labels": ids} for ids in token_ids(2, 8)]
+    arguments = TrainingArguments(tmp_path, max_steps=1, learning_rate=0, use_cpu=True, save_strategy="no")
+    trainer = INCTrainer(rwkv(), arguments, train_dataset=rows, quantization_config=INCWeightQuantizationConfig(bits=8))
+    trainer.train()
+    trainer.save_model()
+    assert 0 < relative_error(logits_of(INCModelForCausalLM.from_pretrained(tmp_path)), logits_of(rwkv())) < 0.05

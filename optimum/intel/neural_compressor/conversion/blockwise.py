@@ -33,7 +33,7 @@ from .resume.journal import Journal, Tensors
 from .resume.results import Result, make_entry, read_parameters, read_result
 
 Results = Iterable[tuple[Target, Result]]
-BlockMethod = Callable[[Block, WeightSpec], Solutions]
+BlockMethod = Callable[..., Solutions]  # Given a `Block` and the spec.
 WeightMethod = Callable[[torch.Tensor, Scheme, WeightSpec], QuantizedWeight]
 
 

@@ -44,7 +44,7 @@ def convert(
             if isinstance(spec, Int8Spec)
             else WeightOnlyStages(model, spec, offload, report, dtype, tokenizer, resources)
         )
-        _prepare(model)
+        _prepare(model, stages.dtype)
         float_state = Snapshot(model)
         inputs = _probe_in_float32(model, stages.targets, offload.device)
         check_some_left(model, chosen := [target for target in stages.targets if not target.why_float])
@@ -60,18 +60,18 @@ def convert(
 @torch.no_grad()
 def as_reference(model: Any) -> Any:
     """Makes a float model compute as it does in calibration. Its weights may still be in their files."""
-    _prepare(model)
+    _prepare(model, torch.float32)
     if model.device.type in ("cpu", "meta"):
         _probe_in_float32(model, find_targets(model), CPU)
     return model
 
 
-def _prepare(model: nn.Module) -> None:
+def _prepare(model: nn.Module, dtype: torch.dtype | None) -> None:
     """The changes that stay."""
     model.eval()
     if isinstance(model, PreTrainedModel):
         give_own_config(model)
-        stop_rescaling(model)
+        stop_rescaling(model, dtype)
     run_experts_one_by_one(model)
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from ..kernels.matrix import Matrix
-from ..nn.layers import find_holder, parameters_with_names, run_experts_one_by_one
+from ..nn.layers import find_holder, parameters_with_names, run_experts_one_by_one, set_tied
 from ..nn.observed import ObservedMatrix
 from ..nn.tensor import MatrixTensor
 from ..notices import say_once
@@ -104,8 +104,7 @@ def _holding(reference: Any, layers: list[tuple[list[str], Any]]) -> Iterator[No
     originals = {name: reference.get_parameter(name) for names, _ in layers for name in names}
     try:
         for names, weight in layers:
-            for name in names:
-                setattr(*find_holder(reference, name), nn.Parameter(weight, requires_grad=False))
+            set_tied(reference, names, nn.Parameter(weight, requires_grad=False))
         yield
     finally:
         for name, parameter in originals.items():

@@ -11,6 +11,10 @@ from ..kernels.matrix import Matrix, Window, check_ids, convolve_floats
 WIDENED_VALUES = 1 << 21
 
 
+class StopForward(Exception):
+    """Ends a forward pass that has shown all that was wanted of it."""
+
+
 class GradientObserver(Protocol):
     def add_product(self, x: torch.Tensor, of_outputs: torch.Tensor, of_inputs: torch.Tensor) -> None:
         """A product's inputs, and the gradients of its outputs and inputs; each [tokens, width]."""

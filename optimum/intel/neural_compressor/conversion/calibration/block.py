@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ...algorithms.hessian import Hessian
-from ...nn.observed import ObservedMatrix
+from ...nn.observed import ObservedMatrix, StopForward
 from ...weight import QuantizedWeight, Scheme
 from ..methods.folds import Fold
 from ..model.targets import Target
@@ -89,13 +89,13 @@ class Block:
                 last_hessian.add(x, call.batch.select(weights[matrix]) if matrix in weights else None)
             unseen.discard(matrix)
             if not unseen:
-                raise _AllSeen
+                raise StopForward  # The last product, a quarter of a block's work, is of no use here.
 
         for matrix in matrices:
             matrix.on_input = record
         for call in self.calls:
             unseen = set(matrices)
-            with contextlib.suppress(_AllSeen):
+            with contextlib.suppress(StopForward):
                 call()
         sharing: dict[Hessian, list[int]] = {hessian: [] for hessian in hessians.values() if hessian.tokens}
         for index, matrix in enumerate(matrices):
@@ -103,7 +103,3 @@ class Block:
             if hessians.get(matrix) in sharing:
                 sharing[hessians[matrix]].append(index)
         return {tuple(indices): hessian for hessian, indices in sharing.items()}
-
-
-class _AllSeen(Exception):
-    """Ends a call early: the last product, a quarter of a block's work, is of no use to the statistics."""

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -55,8 +55,11 @@ class Batches:
         if isinstance(dataset, DataLoader):
             if collate:
                 raise ValueError("data_collator would have no effect: a DataLoader has made its batches already.")
-            dataset = list(islice(dataset, -(-(limit or _length(dataset.dataset)) // (dataset.batch_size or 1))))
-        elif isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__") or not _is_sized(dataset):
+            rows = limit or (len(dataset.dataset) if isinstance(dataset.dataset, Sized) else USUAL_SAMPLES)
+            dataset = list(islice(dataset, -(-rows // (dataset.batch_size or 1))))
+        elif isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
+        ):
             dataset = list(islice(dataset, limit or USUAL_SAMPLES))
         self.dataset = dataset
         order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed)).tolist()
@@ -186,11 +189,3 @@ def _widened(value: Any) -> Any:
 
 def _has_decoder(model: Any) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
-
-
-def _is_sized(dataset: Any) -> bool:
-    return hasattr(dataset, "__len__")
-
-
-def _length(dataset: Any) -> int:
-    return len(dataset) if _is_sized(dataset) else USUAL_SAMPLES

@@ -8,15 +8,12 @@ import torch
 from torch import nn
 from transformers import Cache
 
+from ...nn.observed import StopForward
 from .input_group import InputGroup, Level
 
 # The arguments and keywords of one call of a model.
 ModelCall = tuple[tuple[Any, ...], dict[str, Any]]
 FEWEST_SAMPLES = 16
-
-
-class _EnoughError(Exception):
-    pass
 
 
 @contextmanager
@@ -26,11 +23,11 @@ def recording(model: nn.Module, calls: list[ModelCall], stop: bool = False) -> I
     def keep(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if sum(map(_samples, calls)) >= FEWEST_SAMPLES:
             if stop:
-                raise _EnoughError
+                raise StopForward
         elif kwargs.get("encoder_outputs") is None and not any(isinstance(value, Cache) for value in kwargs.values()):
             calls.append((args, dict(kwargs)))
 
-    with model.register_forward_pre_hook(keep, with_kwargs=True), suppress(_EnoughError):
+    with model.register_forward_pre_hook(keep, with_kwargs=True), suppress(StopForward):
         yield
 
 

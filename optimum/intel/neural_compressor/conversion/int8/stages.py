@@ -101,12 +101,8 @@ def _usable(groups: list[InputGroup], module: nn.Module, needs_data: bool) -> li
             "Calibration ran no layer. calibration_fn must run the model that it is given, which is a copy."
         )
     for group in groups:
-        group.targets = [target for target in group.targets if not _is_misused(target)]
+        for target in group.targets:
+            target.why_float = target.why_no_kernel()
+        group.targets = [target for target in group.targets if not target.why_float]
     check_some_left(module, groups := [group for group in groups if group.targets])
     return groups
-
-
-def _is_misused(target: Target) -> bool:
-    if operation := next((matrix.other_use for matrix in target.observed if matrix.other_use), None):
-        target.why_float = f"the model's code reads it with {operation}"
-    return operation is not None

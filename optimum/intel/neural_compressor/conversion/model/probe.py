@@ -43,20 +43,19 @@ def probe(model: Any, targets: list[Target]) -> dict[str, Any] | None:
         if target.is_head and model.can_generate():
             _check_head(target, matrix, x)
 
-    def other_uses() -> dict[Target, str]:
+    def run_once() -> None:
         for target in targets:
             for matrix in target.observe():
                 matrix.on_input = partial(note, target)
         model(**inputs)
-        return {target: matrix.other_use for target in targets for matrix in target.observed if matrix.other_use}
 
-    uses = other_uses()
-    if flipped := [target for target in uses if target.stacked]:
+    run_once()
+    if flipped := [target for target in targets if target.stacked and target.why_no_kernel()]:
         for target in flipped:
             target.transposed = not target.transposed
-        uses = other_uses()
-    for target, operation in uses.items():
-        target.why_float = f"the model's code reads it with {operation}"
+        run_once()
+    for target in targets:
+        target.why_float = target.why_no_kernel() or target.why_float
     return inputs
 
 

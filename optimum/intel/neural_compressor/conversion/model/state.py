@@ -34,19 +34,18 @@ def give_own_config(model: Any) -> None:
             module.config = copies.get(id(module.config), module.config)
 
 
-def stop_rescaling(model: nn.Module) -> None:
+def stop_rescaling(model: Any, dtype: torch.dtype | None = None) -> None:
     """RWKV's first run in eval mode divides weights in place, only to keep float16 from overflowing.
 
     A packed weight can't be changed, and one that was saved divided would be divided again. The config must be its own.
     """
     for module in (module for module in model.modules() if hasattr(module, "layers_are_rescaled")):
-        config: Any = module.config
-        if module.layers_are_rescaled and 0 < config.rescale_every < config.num_hidden_layers:
-            raise ValueError(
-                f"{type(model).__name__} has been run, which rescaled its weights in place: "
-                "load it again, or load it with rescale_every=0."
-            )
-        config.rescale_every = 0
+        if 0 < module.config.rescale_every < module.config.num_hidden_layers:
+            if module.layers_are_rescaled:
+                raise ValueError(f"{type(model).__name__} has rescaled its weights in place in a run: load it again.")
+            if (dtype or model.dtype) == torch.float16:
+                raise ValueError(f"Quantized, {type(model).__name__} may overflow in float16: use bfloat16.")
+        module.config.rescale_every = 0
 
 
 def cast(

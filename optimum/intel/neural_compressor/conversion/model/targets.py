@@ -72,6 +72,11 @@ class Target:
         """Where it is computed with."""
         return self.offload.device
 
+    def why_no_kernel(self) -> str | None:
+        """By what it has seen while it was observed."""
+        operation = next((matrix.other_use for matrix in self.observed if matrix.other_use), None)
+        return operation and f"the model's code reads it with {operation}"
+
     def floats(self) -> list[torch.Tensor]:
         """[outputs, inputs], one for each expert, with the scales that have been folded in. It must be observed."""
         return [matrix.floats() for matrix in self.observed]

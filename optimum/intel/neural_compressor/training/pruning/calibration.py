@@ -14,6 +14,7 @@ from ...algorithms.hessian import Hessian
 from ...algorithms.sparse_gpt import sparse_gpt
 from ...configuration.pruning_plan import PruningPlan
 from ...nn.bundles import Layer
+from ...nn.observed import StopForward
 from ..probing import evaluating
 from ..ranks import from_first_rank_, is_sharded, placed_like, whole
 from ..technique import Inputs, TrainingRun
@@ -21,10 +22,6 @@ from .groups import Blocks, PruningGroup
 from .ranking import lowest
 
 STRETCH = 128  # Inputs whose zeros are chosen together.
-
-
-class _Enough(Exception):
-    """Ends a forward pass that has reached all layers of interest."""
 
 
 class Calibration:
@@ -60,7 +57,7 @@ class Calibration:
             with (
                 evaluating(self.model),
                 torch.set_grad_enabled(self.plan.is_global),
-                _watching(self.layers, partial(note, inputs)),
+                _observing(self.layers, partial(note, inputs)),
             ):
                 result = self.model(**inputs)
             if outputs:
@@ -124,10 +121,11 @@ class Calibration:
             hessians[layer.name].add(_tokens(x, inputs))
             waiting.discard(layer.name)
             if can_stop and not waiting:
-                raise _Enough
+                raise StopForward
 
         for inputs in self._batches():
-            with evaluating(self.model), _watching(layers, partial(note, inputs, set(hessians))), suppress(_Enough):
+            observing = _observing(layers, partial(note, inputs, set(hessians)))
+            with evaluating(self.model), observing, suppress(StopForward):
                 self.model(**inputs)
         return hessians
 
@@ -136,7 +134,7 @@ class Calibration:
 
 
 @contextmanager
-def _watching(layers: Iterable[Layer], note: Callable[[Layer, torch.Tensor, torch.Tensor], None]) -> Iterator[None]:
+def _observing(layers: Iterable[Layer], note: Callable[[Layer, torch.Tensor, torch.Tensor], None]) -> Iterator[None]:
     def hook(layer: Layer, module: nn.Module, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
         note(layer, args[0], output)
 

@@ -9,7 +9,7 @@ from ...configuration.aware_training import QuantizationAwareTrainingConfig
 from ...configuration.weight_spec import WeightSpec
 from ...conversion.checks import check_float_model, check_float_weights
 from ...conversion.model.probe import is_causal
-from ...conversion.model.state import cast
+from ...conversion.model.state import cast, stop_rescaling
 from ...conversion.model.targets import find_targets
 from ...conversion.ranks import current_ranks
 from ...conversion.request import on_device, resolve
@@ -57,6 +57,7 @@ class AwareTraining(Technique):
     def _start(self, model: Any, run: TrainingRun, device: torch.device) -> None:
         """`device` computes, unless the config names another."""
         check_float_model(model)
+        stop_rescaling(model)
         if isinstance(self.config, QuantizationAwareTrainingConfig):
             spec, observation = self.config.resolve(is_causal(model)), Observation()
             layers, self.report = start_int8(model, on_device(spec, device), run, observation)
@@ -101,6 +102,7 @@ class AwareTraining(Technique):
         model = export.model
         check_float_weights(model)  # Training may have diverged.
         run_experts_one_by_one(model)
+        stop_rescaling(model, self.dtype)
         targets = [target for target in find_targets(model, convolutions=True) if target.name in self.layers]
         cast(model, self.dtype, keep={id(target.weight) for target in targets})
         records = {target.name: self.layers[target.name].export(target, export, self.dtype) for target in targets}

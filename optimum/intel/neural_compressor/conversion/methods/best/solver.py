@@ -27,9 +27,9 @@ SHRINKAGE, OPTIONS = 0.07, GptqOptions(damping=0.002)
 EVEN_SHARE, LARGEST_USUAL = 0.4, 16
 
 
-def best_block(block: Block, spec: WeightSpec, measured: Tensors | None = None) -> Solutions:
+def best_block(block: Block, spec: WeightSpec, measured: Tensors) -> Solutions:
     targets = list(block.schemes)
-    influences = {target: each for target in targets if (each := Influence.read(measured or {}, target))}
+    influences = {target: each for target in targets if (each := Influence.read(measured, target))}
     token_weights: dict[Target, torch.Tensor] = {}
     for target, influence in influences.items():
         leader = target.leader if target.leader in influences else target
@@ -80,14 +80,8 @@ def _curvature(bands: list[torch.Tensor], row_scales: torch.Tensor | None) -> li
 
 
 def best_model(blockwise: Blockwise, on_block: Any) -> None:
-    model, spec, ranks, journal = blockwise.model, blockwise.spec, blockwise.ranks, blockwise.journal
-    assert spec.calibration
-    given = model, spec, list(blockwise.schemes), blockwise.samples, ranks
-    predictions = journal.remember("predictions", partial(note_predictions, *given))
-    blockwise.quantize(partial(on_block, measured=journal.remember("influence", partial(measure_influence, *given))))
-
-    layers = [target for target in blockwise.schemes if not target.is_embedding]
-    weights = {layer: [matrix.unpack().to(layer.device) for matrix in blockwise.matrices[layer]] for layer in layers}  # type: ignore[attr-defined]
-    tuned = weights and tune(model, weights, predictions, spec.rounding, ranks, spec.calibration.seed)
-    for target, each in (tuned or weights).items():
-        blockwise.hold(target, [target.pack_offloaded(weight, spec.rounding) for weight in each])
+    given = blockwise.model, blockwise.spec, list(blockwise.schemes), blockwise.samples, blockwise.ranks
+    predictions = blockwise.journal.remember("predictions", partial(note_predictions, *given))
+    measured = blockwise.journal.remember("influence", partial(measure_influence, *given))
+    blockwise.quantize(partial(on_block, measured=measured))
+    tune(blockwise, predictions)

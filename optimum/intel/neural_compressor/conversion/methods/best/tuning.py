@@ -7,14 +7,17 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch.func import functional_call
 from torch.optim.lr_scheduler import LambdaLR
 
 from ....configuration.weight_spec import WeightSpec
 from ....evaluation.fisher import frozen
 from ....kernels.matrix import Matrix
-from ....nn.layers import find_holder, parameters_with_names
+from ....nn.layers import parameters_with_names
 from ....weight import QuantizedWeight, Rounding
+from ...blockwise import Blockwise
 from ...calibration.samples import write_samples
+from ...model.dummy_inputs import text_inputs
 from ...model.probe import run
 from ...model.state import replace_parameter
 from ...model.targets import Target
@@ -68,43 +71,45 @@ class _Product(torch.autograd.Function):
         return gradient @ values, of_weight.mul_(values).view(*matrix.logs.shape, -1).sum(-1), None
 
 
-def tune(
-    model: Any,
-    weights: dict[Target, list[QuantizedWeight]],
-    predictions: Tensors,
-    rounding: Rounding,
-    ranks: Ranks,
-    seed: int,
-) -> dict[Target, list[QuantizedWeight]] | None:
-    """The new weights, with the model's norms changed to go with them; or None if tuning made it no better."""
-    matrices = {target: [_TunedMatrix(target, weight, rounding) for weight in each] for target, each in weights.items()}
-    for target, each in matrices.items():
-        target.hold(each, torch.float32)
-    norms = _Norms(model)
+def tune(blockwise: Blockwise, predictions: Tensors) -> None:
+    """The tuned scales and norms are kept only if they make the model better."""
+    model, spec, ranks = blockwise.model, blockwise.spec, blockwise.ranks
+    assert spec.calibration
+    matrices: dict[Target, list[_TunedMatrix]] = {}
+    for target in (target for target in blockwise.schemes if not target.is_embedding):
+        packed: list[Any] = blockwise.matrices[target]
+        matrices[target] = [_TunedMatrix(target, each.unpack().to(target.device), spec.rounding) for each in packed]
+        target.hold(matrices[target], torch.float32)
+    if not matrices:
+        return
+    named = ((names[0], each) for each, names in parameters_with_names(model) if len(names) == 1 and each.dim() == 1)
+    norms = {name: each for name, each in named if name.endswith("weight") and each.is_floating_point()}
+    logs = {name: torch.zeros_like(values, requires_grad=True) for name, values in norms.items()}
     rates = {matrix: LEARNING_RATE * 2.0 ** (4 - matrix.start.scheme.bits) for matrix in chain(*matrices.values())}
     groups = [{"params": [matrix.logs], "lr": rate} for matrix, rate in rates.items()]
-    groups.append({"params": list(norms.logs.values()), "lr": sum(rates.values()) / len(rates)})
+    groups.append({"params": list(logs.values()), "lr": sum(rates.values()) / len(rates)})
+
+    def tuned_norms() -> Tensors:
+        return {name: values.detach() * logs[name].exp() for name, values in norms.items()}
 
     def loss(index: int) -> torch.Tensor:
-        norms.hold(norms.tuned())
-        return divergence(model, predictions, index)
+        return _divergence(model, tuned_norms(), predictions, index)
 
     def check() -> float:
         return ranks.total(sum(float(loss(index)) for index in ranks.own(range(tuned_on, count))))
 
     count = sum(name.endswith("/text") for name in predictions)
-    tuned_on, generator = count - math.ceil(count / CHECKED_SHARE), torch.Generator().manual_seed(seed)
+    tuned_on, generator = count - math.ceil(count / CHECKED_SHARE), torch.Generator().manual_seed(spec.calibration.seed)
     order = [index for _ in range(EPOCHS) for index in torch.randperm(tuned_on, generator=generator).tolist()]
     with frozen(model):
         before = check()
         _descend(torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12), loss, order, ranks)
-        after = check()
-        norms.hold(norms.originals)
-    if not after < before:
-        return None
-    for name, values in norms.tuned().items():
+        is_better = check() < before
+    for name, values in tuned_norms().items() if is_better else ():
         replace_parameter(model, name, values.detach())
-    return {target: [matrix.weight() for matrix in each] for target, each in matrices.items()}
+    for target, tuned in matrices.items():
+        weights = (matrix.weight() if is_better else matrix.start for matrix in tuned)
+        blockwise.hold(target, [target.pack_offloaded(weight, spec.rounding) for weight in weights])
 
 
 def _descend(optimizer: Any, loss: Callable[[int], torch.Tensor], order: list[int], ranks: Ranks) -> None:
@@ -120,28 +125,6 @@ def _descend(optimizer: Any, loss: Callable[[int], torch.Tensor], order: list[in
             logs.grad = ranks.sum_(torch.zeros_like(logs) if logs.grad is None else logs.grad)
         optimizer.step()
         schedule.step()
-
-
-class _Norms:
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.originals = {
-            names[0]: parameter
-            for parameter, names in parameters_with_names(model)
-            if parameter.dim() == 1
-            and parameter.is_floating_point()
-            and len(names) == 1
-            and names[0].endswith("weight")
-        }
-        self.logs = {name: torch.zeros_like(values, requires_grad=True) for name, values in self.originals.items()}
-
-    def tuned(self) -> Tensors:
-        return {name: values.detach() * self.logs[name].exp() for name, values in self.originals.items()}
-
-    def hold(self, tensors: Tensors) -> None:
-        for name, values in tensors.items():
-            module, key = find_holder(self.model, name)
-            module._parameters[key] = values  # type: ignore[assignment]
 
 
 def note_predictions(
@@ -162,9 +145,10 @@ def note_predictions(
     return {name: tensor for part in ranks.gather(own) for name, tensor in part.items()}
 
 
-def divergence(model: Any, predictions: Tensors, index: int) -> torch.Tensor:
+def _divergence(model: Any, norms: Tensors, predictions: Tensors, index: int) -> torch.Tensor:
     """The mean KL on one sample."""
     text, expected, ids = (predictions[f"{index}/{name}"].to(model.device) for name in ("text", "values", "ids"))
-    actual = run(model, text[None]).logits[0].log_softmax(1).gather(1, ids.long())
+    logits = functional_call(model, norms, (), text_inputs(model, text[None]), tie_weights=False).logits
+    actual = logits[0].log_softmax(1).gather(1, ids.long())
     expected_rest, actual_rest = ((1 - each.exp().sum(1)).clamp(min=1e-5) for each in (expected, actual))
     return ((expected.exp() * (expected - actual)).sum(1) + expected_rest * (expected_rest / actual_rest).log()).mean()
