@@ -18,12 +18,16 @@ def install_transformers(nightly: str, version: str, checkout: Path) -> None:
     torch = torch_requirement(nightly)
     check_out(version, checkout, TRANSFORMERS)
     pip_install("--pre", "--index-url", NIGHTLIES, torch, *TORCH_FAMILY[1:])
-    install_beside_torch("--editable", f"{checkout.resolve()}[{extras_of(checkout)}]")
+    install_checkout(checkout.resolve())
 
 
-def extras_of(checkout: Path) -> str:
-    """In version 4, `dev` also brings TensorFlow and JAX, whose pins can't be met. Version 5 has no `dev-torch`."""
-    return "dev-torch,testing,video" if '"dev-torch"' in (checkout / "setup.py").read_text("utf-8") else "dev"
+def install_checkout(checkout: Path) -> None:
+    setup = (checkout / "setup.py").read_text("utf-8")
+    # That pin of version 4 has no wheels, and builds with neither Cython 3 nor FFmpeg 5.
+    (checkout / "setup.py").write_text(setup.replace('"av==9.2.0"', '"av"'), "utf-8")
+    # In version 4, `dev` also brings old builds of TensorFlow and JAX. Version 5 has no `dev-torch`.
+    extras = "dev-torch,testing,video" if '"dev-torch"' in setup else "dev"
+    install_beside_torch("--editable", f"{checkout}[{extras}]")
 
 
 def torch_requirement(nightly: str) -> str:

@@ -69,7 +69,7 @@ jobs:
           git lfs install --skip-repo
       - uses: actions/setup-python@v5
         with:
-          # The tests of Transformers 4 need packages that stop at 3.10, and the latest release needs 3.11.
+          # What Transformers 4 pins for its tests resolves on 3.10. The latest release needs 3.11 or later.
           python-version: ${{ (startsWith(inputs.transformers, '4.') || startsWith(inputs.transformers, 'v4.')) && '3.10' || '3.12' }}
       - name: Make a fresh environment
         run: |

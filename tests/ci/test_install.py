@@ -14,7 +14,7 @@ def installing(tmp_path, monkeypatch):
     git = ["-C", str(repository), "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for version in ("4.47.0", "5.9.0", "5.10.0", "5.11.0rc1", "unreleased"):
         (repository / "version").write_text(version)
-        (repository / "setup.py").write_text('extras["dev"] = []\n' + 'extras["dev-torch"] = []' * (version < "5"))
+        (repository / "setup.py").write_text('["dev-torch", "av==9.2.0"]' if version < "5" else '["av"]')
         install.git(*git, "add", ".")
         install.git(*git, "commit", "--quiet", "-m", version)
         install.git(*git, "tag", f"v{version}")
@@ -40,6 +40,7 @@ def test_the_checkout_is_the_version_asked_for_or_the_latest_release(installing,
 def test_each_version_is_installed_with_the_extras_that_it_has_for_pytorch(installing, tmp_path, version, extras):
     _, asked = installing(f"--transformers={version}")
     assert asked[-1][-2:] == ["--editable", f"{tmp_path / 'checkout'}[{extras}]"]
+    assert (tmp_path / "checkout" / "setup.py").read_text().endswith('"av"]')
 
 
 @pytest.mark.parametrize(("given", "torch"), [("", "torch"), ("2.13.0.dev20260501", "torch==2.13.0.dev20260501")])
