@@ -112,7 +112,7 @@ def check_int8(rules: Iterable[OpRule]) -> None:
 Key = TypeVar("Key")
 
 
-def resolve(rules: Iterable[OpRule], model: nn.Module, layers: Mapping[Key, Iterable[str]]) -> dict[Key, LayerSettings]:
+def matched(rules: Iterable[OpRule], model: nn.Module, layers: Mapping[Key, Iterable[str]]) -> dict[Key, LayerSettings]:
     """The settings of each layer, given its module names (a tied layer has several).
 
     A rule that reaches no layer is an error, unless it keeps float a type, or a module that is float anyway.

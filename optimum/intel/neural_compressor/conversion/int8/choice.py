@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ...configuration.int8_spec import DEFAULT_ALPHAS, Int8Spec
-from ...configuration.op_rules import LayerSettings, resolve
+from ...configuration.op_rules import LayerSettings, matched
 from ...weight import Rounding
 from ..model.probe import is_causal
 from ..model.targets import Target
@@ -17,7 +17,7 @@ TOLERANCES = {Rounding.STATIC: 2e-3, Rounding.TOKEN: 1e-2}
 
 
 def layer_settings(model: nn.Module, targets: list[Target], spec: Int8Spec) -> dict[Target, LayerSettings]:
-    return resolve(spec.rules, model, {each: [name.rpartition(".")[0] for name in each.names] for each in targets})
+    return matched(spec.rules, model, {each: [name.rpartition(".")[0] for name in each.names] for each in targets})
 
 
 def mark_float(model: nn.Module, settings: dict[Target, LayerSettings]) -> None:

@@ -45,7 +45,7 @@ class DeviceOffload:
         return self.kept[key]
 
     def start_block(self) -> None:
-        """Lets go of what was brought for the last block. What is brought from now on stays."""
+        """Lets go of what was loaded for the last block. What is loaded from now on stays."""
         self.kept = {} if self.is_active else None
 
     def stop_keeping(self) -> None:
