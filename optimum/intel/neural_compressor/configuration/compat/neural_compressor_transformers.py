@@ -24,13 +24,19 @@ def _refuse(reason: str, **arguments: Any) -> None:
             raise ValueError(f"{name}={value!r} is not supported: {reason}.")
 
 
+def _passed_on(arguments: dict[str, Any], *handled: str) -> dict[str, Any]:
+    """Of a constructor's `locals()`, the keywords that its base class takes."""
+    named = {name: value for name, value in arguments.items() if name not in ("self", "__class__", *handled)}
+    return {**named.pop("kwargs"), **named}
+
+
 def calibration_defaults(dataset: Any) -> dict[str, int]:
     """Neural Compressor's. A model would take hours to write as much text as a dataset gives, so it writes ours."""
     return {"batch_size": 8} | ({} if dataset is None else {"num_samples": 128, "seq_len": 2048})
 
 
 class _OneMethodConfig(INCWeightQuantizationConfig):
-    def __init__(self, method: str, quant_lm_head: bool, /, weight_dtype: Any = None, **keywords: Any) -> None:
+    def __init__(self, method: str, /, quant_lm_head: bool, weight_dtype: Any = None, **keywords: Any) -> None:
         keywords.setdefault("device", "auto")
         if str(keywords.pop("quant_method", method)).lower() != method:
             raise ValueError(f"quant_method of {type(self).__name__} is always {method}.")
@@ -76,26 +82,17 @@ class RtnConfig(_OneMethodConfig):
         quant_lm_head: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            "rtn",
-            quant_lm_head,
-            bits=bits,
-            group_size=group_size,
-            compute_dtype=compute_dtype,
-            scale_dtype=scale_dtype,
-            sym=sym,
-            use_layer_wise=use_layer_wise,
-            **kwargs,
-        )
+        super().__init__("rtn", **_passed_on(locals()))
 
 
 class _CalibratedConfig(_OneMethodConfig):
     n_samples = _alias("num_samples")
 
-    def __init__(self, method: str, quant_lm_head: bool, /, n_samples: int | None, **keywords: Any) -> None:
+    def __init__(self, method: str, /, n_samples: int | None, **keywords: Any) -> None:
         keywords.setdefault("num_samples", n_samples)
         given = {name: value for name, value in keywords.items() if value is not None}
-        super().__init__(method, quant_lm_head, **keywords | calibration_defaults(keywords["dataset"]) | given)
+        keywords |= calibration_defaults(keywords["dataset"]) | given
+        super().__init__(method, **keywords)
 
 
 @checks_keywords
@@ -124,29 +121,9 @@ class GPTQConfig(_CalibratedConfig):
         quant_lm_head: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            "gptq",
-            quant_lm_head,
-            bits=bits,
-            tokenizer=tokenizer,
-            dataset=dataset,
-            batch_size=batch_size,
-            group_size=group_size,
-            compute_dtype=compute_dtype,
-            scale_dtype=scale_dtype,
-            sym=sym,
-            block_size=kwargs.pop("block_size", blocksize),
-            damp_percent=damp_percent,
-            desc_act=desc_act,
-            n_samples=n_samples,
-            seq_len=seq_len,
-            static_groups=desc_act if static_groups is None else static_groups,
-            use_mse_search=use_mse_search,
-            auto_scale=kwargs.pop("auto_scale", False),
-            true_sequential=true_sequential,
-            use_layer_wise=use_layer_wise,
-            **kwargs,
-        )
+        kwargs = {"block_size": blocksize, "auto_scale": False} | kwargs
+        static_groups = desc_act if static_groups is None else static_groups
+        super().__init__("gptq", **_passed_on(locals(), "blocksize"))
 
 
 @checks_keywords
@@ -175,23 +152,7 @@ class AwqConfig(_CalibratedConfig):
         _refuse("optimum-inc chooses its own kernels", backend=backend)
         if not read_flag("zero_point", zero_point) and not kwargs.setdefault("sym", True):
             raise ValueError("zero_point=False contradicts sym=False.")
-        super().__init__(
-            "awq",
-            quant_lm_head,
-            bits=bits,
-            tokenizer=tokenizer,
-            dataset=dataset,
-            group_size=group_size,
-            compute_dtype=compute_dtype,
-            weight_dtype=weight_dtype,
-            scale_dtype=scale_dtype,
-            use_layer_wise=use_layer_wise,
-            n_samples=n_samples,
-            seq_len=seq_len,
-            auto_scale=auto_scale,
-            auto_clip=auto_clip,
-            **kwargs,
-        )
+        super().__init__("awq", **_passed_on(locals(), "zero_point", "absorb_layer_dict", "backend"))
 
     @property
     def zero_point(self) -> bool:
@@ -225,22 +186,7 @@ class TeqConfig(_CalibratedConfig):
         _refuse("the layers that take in scales are found by running the model", absorb_layer_dict=absorb_layer_dict)
         # False permits multiplications at run time. The format has none, so scales are folded either way.
         read_flag("folding", folding)
-        super().__init__(
-            "teq",
-            quant_lm_head,
-            bits=bits,
-            tokenizer=tokenizer,
-            dataset=dataset,
-            group_size=group_size,
-            compute_dtype=compute_dtype,
-            weight_dtype=weight_dtype,
-            scale_dtype=scale_dtype,
-            use_layer_wise=use_layer_wise,
-            n_samples=n_samples,
-            seq_len=seq_len,
-            sym=sym,
-            **kwargs,
-        )
+        super().__init__("teq", **_passed_on(locals(), "folding", "absorb_layer_dict"))
 
 
 @checks_keywords
@@ -273,23 +219,5 @@ class AutoRoundConfig(_CalibratedConfig):
         _refuse("calibration is on text alone", quant_nontext_module=quant_nontext_module, truncation=truncation)
         if export_format != "itrex":
             raise ValueError(f"export_format={export_format!r} is not supported: optimum-inc saves in one format.")
-        super().__init__(
-            "autoround",
-            quant_lm_head,
-            bits=bits,
-            tokenizer=tokenizer,
-            dataset=dataset,
-            group_size=group_size,
-            compute_dtype=compute_dtype,
-            weight_dtype=weight_dtype,
-            scale_dtype=scale_dtype,
-            sym=sym,
-            lr=lr,
-            minmax_lr=minmax_lr,
-            n_samples=n_samples,
-            seq_len=seq_len,
-            iters=iters,
-            use_layer_wise=use_layer_wise,
-            gradient_accumulate_steps=gradient_accumulate_steps,
-            **kwargs,
-        )
+        keywords = _passed_on(locals(), "disable_quanted_input", "quant_nontext_module", "truncation", "export_format")
+        super().__init__("autoround", **keywords)
