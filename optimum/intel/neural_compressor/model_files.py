@@ -1,5 +1,6 @@
 """Where a model came from, and its files there: in a folder or on the Hub."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -131,3 +132,11 @@ def find_file(source: str | os.PathLike[str], file_name: str, **hub_options: Any
         **options,
     )
     return Path(path) if path else None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path.parent} is damaged: {path.name} is not a valid JSON object.") from error

@@ -7,7 +7,7 @@ import transformers
 
 from .configuration.imported import IMPORT_OPTIONS
 from .configuration.names import refuse_unknown
-from .integrations.tasks import LOADERS
+from .integrations.tasks import TASKS
 from .loading.load import load_model
 from .model_files import HUB_OPTIONS
 
@@ -21,7 +21,7 @@ _USUAL_KEYWORDS = (
 class INCModel:
     """`from_pretrained` and the constructor return the Transformers model itself, so all that takes one takes it."""
 
-    auto_model_class, export_feature = LOADERS["INCModel"]
+    auto_model_class, export_feature = TASKS["INCModel"]
 
     def __new__(
         cls,
@@ -83,47 +83,47 @@ class INCModel:
 
 
 class INCModelForCausalLM(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForCausalLM"]
+    auto_model_class, export_feature = TASKS["INCModelForCausalLM"]
 
 
 class INCModelForSeq2SeqLM(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForSeq2SeqLM"]
+    auto_model_class, export_feature = TASKS["INCModelForSeq2SeqLM"]
 
 
 class INCModelForVision2Seq(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForVision2Seq"]
+    auto_model_class, export_feature = TASKS["INCModelForVision2Seq"]
 
 
 class INCModelForSequenceClassification(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForSequenceClassification"]
+    auto_model_class, export_feature = TASKS["INCModelForSequenceClassification"]
 
 
 class INCModelForTokenClassification(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForTokenClassification"]
+    auto_model_class, export_feature = TASKS["INCModelForTokenClassification"]
 
 
 class INCModelForQuestionAnswering(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForQuestionAnswering"]
+    auto_model_class, export_feature = TASKS["INCModelForQuestionAnswering"]
 
 
 class INCModelForMaskedLM(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForMaskedLM"]
+    auto_model_class, export_feature = TASKS["INCModelForMaskedLM"]
 
 
 class INCModelForMultipleChoice(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForMultipleChoice"]
+    auto_model_class, export_feature = TASKS["INCModelForMultipleChoice"]
 
 
 class INCModelForImageClassification(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForImageClassification"]
+    auto_model_class, export_feature = TASKS["INCModelForImageClassification"]
 
 
 class INCModelForSpeechSeq2Seq(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForSpeechSeq2Seq"]
+    auto_model_class, export_feature = TASKS["INCModelForSpeechSeq2Seq"]
 
 
 class INCModelForCTC(INCModel):
-    auto_model_class, export_feature = LOADERS["INCModelForCTC"]
+    auto_model_class, export_feature = TASKS["INCModelForCTC"]
 
 
 def _check_same_config(given: Any, own: Any) -> None:

@@ -15,6 +15,8 @@ from typing import Any
 import yaml
 
 from ..atomic import replacing_file
+from ..configuration.inc_config import PARTS
+from ..model_files import read_json
 from .manifest import FACTS_FILE
 from .report import Report
 
@@ -25,7 +27,6 @@ START = "<!-- optimum-inc: saving again rewrites this section. {checksum} -->"
 END = "<!-- optimum-inc: end -->"
 SECTION = re.compile(rf"^{START.format(checksum=r'([0-9]+)')}(?:(?!^<!-- optimum-inc).)*^{END}", re.M | re.S)
 HEADER = re.compile(r"\A\ufeff?\s*---[ \t]*\r?\n(?:.*?\n)??---[ \t]*(?:\r?\n|\Z)", re.S)
-PARTS = ("quantization", "pruning", "distillation")
 ERROR_FIGURES = {"kl": float, "top1_agreement": float, "tokens": int}
 PRIVATE_OPTION = re.compile(r"(dataset|token|tokenizer|path|dir)$")
 
@@ -51,7 +52,7 @@ def read_card(folder: Path) -> bytes:
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if (path := folder / FACTS_FILE).is_file() else {}
+    return read_json(folder / FACTS_FILE)
 
 
 def read_notes(folder: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ Transformers builds the model and loads what is float. The quantized weights are
 read one at a time, without mapping the file: no weight is ever float, or in memory twice but for a moment.
 """
 
-import json
 import math
 import os
 import re
@@ -18,6 +17,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..kernels.backends import pack
+from ..model_files import read_json
 from ..nn.layers import find_holder, install, run_experts_one_by_one
 from ..nn.tensor import MatrixTensor
 from ..weight import Rounding, is_finite
@@ -26,7 +26,7 @@ from .limits import check_size
 from .manifest import FACTS_FILE, Kind, Manifest, check_version, key_prefix
 from .report import Report
 from .tensors import from_tensors
-from .weight_files import is_optional, match_names, renamer, spellings
+from .weight_files import is_optional, is_saved_class, match_names, renamer, spellings
 
 
 class Reader:
@@ -36,7 +36,7 @@ class Reader:
         self.verification = Verification(files)
         self.report = self._read_report()
         try:  # Transformers would pass over one that is cut short.
-            GenerationConfig.from_dict(self._read_json(GENERATION_CONFIG_NAME) or {})
+            GenerationConfig.from_dict(read_json(self.folder / GENERATION_CONFIG_NAME))
         except TypeError as error:
             raise self._damaged(f"a value in {GENERATION_CONFIG_NAME} has the wrong type ({error})") from error
         with ExitStack() as stack:
@@ -89,7 +89,7 @@ class Reader:
 
     def unused(self, model: Any, unexpected: list[str]) -> list[str]:
         """What another class than the saved one has no place for. `unexpected` is what Transformers did not load."""
-        if _is_saved_class(model):
+        if is_saved_class(model):
             return []
         packed = {*self.manifest.weights, *(name for names in self.names.values() for name in names)}
         floats = [
@@ -116,7 +116,7 @@ class Reader:
     def _match_names(self, model: Any) -> dict[str, list[str]]:
         """Each stored name, with the names of its parameter in this model."""
         matched = match_names(model, self.manifest.weights)
-        if (unknown := self.manifest.weights.keys() - matched.keys()) and _is_saved_class(model):
+        if (unknown := self.manifest.weights.keys() - matched.keys()) and is_saved_class(model):
             raise self._damaged(f"it stores {min(unknown)}, which the model of config.json does not have")
         apart = matched.keys() | (self.shapes.keys() - self.whole_numbers)  # A tied layer may have got its own weight.
         for names in matched.values():
@@ -145,7 +145,7 @@ class Reader:
 
     def _check_all_used(self, model: Any) -> None:
         """Transformers only warns of a tensor that the model has no place for, such as a bias."""
-        if not _is_saved_class(model):
+        if not is_saved_class(model):
             return
         known, rename = {*model.state_dict(), *self.manifest.weights}, renamer(model)
         for key in sorted(self.shapes.keys() - known):
@@ -157,9 +157,9 @@ class Reader:
     def _check_complete(self, model: Any) -> None:
         """Transformers only warns of a missing tensor, and makes up its values."""
         # With another class than the saved one, a new head is what the user asked for.
-        checked = model if _is_saved_class(model) else model.base_model
+        checked = model if is_saved_class(model) else model.base_model
         for name, parameter in checked.named_parameters():
-            if isinstance(parameter, MatrixTensor) or (is_optional(name) and not _is_saved_class(model)):
+            if isinstance(parameter, MatrixTensor) or (is_optional(name) and not is_saved_class(model)):
                 continue
             if not getattr(parameter, "_is_hf_initialized", False) or parameter.is_meta:
                 raise self._damaged(f"the tensor {name} is missing")
@@ -188,19 +188,10 @@ class Reader:
             files |= dict.fromkeys(file.keys(), file)
         return files
 
-    def _read_json(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / name
-        if not path.exists():  # From the Hub, Transformers fetches only the files that it knows.
-            return None
-        try:
-            return {**json.loads(path.read_bytes())}
-        except (ValueError, TypeError) as error:
-            raise self._damaged(f"{name} is not a valid JSON object") from error
-
     def _read_report(self) -> Report | None:
-        if (facts := self._read_json(FACTS_FILE)) is None:
+        if not (path := self.folder / FACTS_FILE).exists():
             return None
-        check_version(facts, FACTS_FILE)
+        check_version(facts := read_json(path), FACTS_FILE)
         try:
             return None if facts["report"] is None else Report.from_dict(facts["report"])
         except (KeyError, TypeError) as error:
@@ -245,7 +236,3 @@ def _read_weight(files: dict[str, Any], stored_name: str, kind: Kind, empty: tor
 
 def _may_be_unused(model: Any, key: str) -> bool:
     return is_optional(key) or any(re.search(each, key) for each in model._keys_to_ignore_on_load_unexpected or ())
-
-
-def _is_saved_class(model: Any) -> bool:
-    return type(model).__name__ in (model.config.architectures or [type(model).__name__])

@@ -94,6 +94,10 @@ def match_names(model: Any, stored_names: Iterable[str]) -> dict[str, list[str]]
     return {stored: [each for each in tied[name] if each == name or each not in taken] for stored, name in own.items()}
 
 
+def is_saved_class(model: Any) -> bool:
+    return type(model).__name__ in (model.config.architectures or [type(model).__name__])
+
+
 def is_optional(key: str) -> bool:
     return bool(OPTIONAL_WEIGHTS.search(key))
 

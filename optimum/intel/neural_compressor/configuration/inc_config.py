@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from optimum.configuration_utils import BaseConfig
 
 from ..atomic import replacing_file
-from ..model_files import public_name
+from ..model_files import public_name, read_json
 from ..version import __version__
 from .names import nearest
 
@@ -70,18 +70,15 @@ class INCConfig(BaseConfig):
         if push_to_hub:
             raise ValueError("Saving an INCConfig does not support push_to_hub.")
         path = Path(save_directory, self.CONFIG_NAME).expanduser()
-        kept = {name: value for name, value in _read(path).items() if name in BOOKKEEPING} if path.exists() else {}
+        kept = {name: value for name, value in _read(path).items() if name in BOOKKEEPING}
         with replacing_file(path) as staged:
             staged.write_text(json.dumps(self.to_dict() | kept, indent=2) + "\n", encoding="utf-8")
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: it is not valid JSON.") from error
-    if not isinstance(values, dict) or not all(isinstance(values.get(part), dict | None) for part in PARTS):
-        raise ValueError(f"{path} is damaged: it must be an object, as must its {', '.join(PARTS)}.")
+    values = read_json(path)
+    if not all(isinstance(values.get(part), dict | None) for part in PARTS):
+        raise ValueError(f"{path} is damaged: its {', '.join(PARTS)} must be objects.")
     return values
 
 

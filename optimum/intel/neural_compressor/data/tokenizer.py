@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from ..model_files import Source, find_file, may_have_files
+from ..model_files import Source, find_file, may_have_files, read_json
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
@@ -32,7 +32,7 @@ def tokenizer_beside(model: Any, **hub_options: Any) -> Any:
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     """Or a processor that holds one."""
     tokenizer.save_pretrained(folder)
-    settings = json.loads(path.read_bytes()) if (path := folder / "tokenizer_config.json").exists() else {}
+    settings = read_json(path := folder / "tokenizer_config.json")
     # Transformers writes this for a class without "Tokenizer" in its name, and then reads only a pair.
     if isinstance(classes := settings.get("auto_map"), dict) and isinstance(classes.get("AutoTokenizer"), str):
         classes["AutoTokenizer"] = [classes["AutoTokenizer"], None]

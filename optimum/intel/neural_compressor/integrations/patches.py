@@ -48,33 +48,18 @@ def _export(stock: Callable[..., Any], mod: Any, *args: Any, **kwargs: Any) -> A
 
 # By the module whose import they wait for.
 PATCHES = {
+    # The registry of quantizers goes by `quant_method` alone, where ours is what other readers and programs expect.
     "transformers.quantizers.auto": [
-        Patch(
-            "AutoQuantizationConfig.from_dict",
-            hf_quantizer.config_from_dict,
-            "our folders say compressed-tensors, so that they also load without us",
-        ),
-        Patch(
-            "AutoHfQuantizer.from_config",
-            hf_quantizer.quantizer_from_config,
-            "our configs say rtn or gptq, as programs expect, and the registry goes by that name alone",
-        ),
+        Patch("AutoQuantizationConfig.from_dict", hf_quantizer.config_from_dict, "our folders say compressed-tensors"),
+        Patch("AutoHfQuantizer.from_config", hf_quantizer.quantizer_from_config, "our configs say rtn or gptq"),
     ],
     "transformers.configuration_utils": [
         Patch("PreTrainedConfig.from_dict", limits.from_dict, "absurd sizes must be refused before a config is made"),
     ],
     "transformers.modeling_utils": [
         Patch("PreTrainedModel.post_init", narrowing.post_init, "a model that was cut must get its widths when built"),
-        Patch(
-            "PreTrainedModel.from_pretrained",
-            provenance.from_pretrained,
-            "a model forgets its revision and subfolder, where its tokenizer is",
-        ),
-        Patch(
-            "PreTrainedModel._adjust_missing_and_unexpected_keys",
-            provenance.adjust_keys,
-            "it hides some of the weights that a quantized model will lack",
-        ),
+        Patch("PreTrainedModel.from_pretrained", provenance.from_pretrained, "a model forgets where its tokenizer is"),
+        Patch("PreTrainedModel._adjust_missing_and_unexpected_keys", provenance.adjust_keys, "it hides unused weights"),
     ],
     "transformers.generation.utils": [
         Patch("GenerationMixin._sample", decoding.sample, "its token loop is slow, and Whisper has no custom_generate"),

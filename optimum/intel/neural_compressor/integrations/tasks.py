@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 # By the name of our class: the auto class of Transformers that it stands for, and its task.
-LOADERS: dict[str, tuple[Any, str]] = {
+TASKS: dict[str, tuple[Any, str]] = {
     "INCModel": (transformers.AutoModel, "feature-extraction"),
     "INCModelForCausalLM": (transformers.AutoModelForCausalLM, "text-generation"),
     "INCModelForSeq2SeqLM": (transformers.AutoModelForSeq2SeqLM, "text2text-generation"),
@@ -23,13 +23,13 @@ LOADERS: dict[str, tuple[Any, str]] = {
 
 def classes_for(task: str, config: Any) -> list[Any]:
     """Empty if the task is unknown, or the architecture has no class for it."""
-    auto_classes = [auto_class for auto_class, its_task in LOADERS.values() if its_task == task]
+    auto_classes = [auto_class for auto_class, its_task in TASKS.values() if its_task == task]
     if not auto_classes:
         from optimum.exporters.tasks import TasksManager
 
         try:
             name = TasksManager.map_from_synonym(str(task).removesuffix("-with-past"))
-            auto_classes = [auto_class for auto_class, its_task in LOADERS.values() if its_task == name]
+            auto_classes = [auto_class for auto_class, its_task in TASKS.values() if its_task == name]
             auto_classes = auto_classes or [TasksManager.get_model_class_for_task(name)]
         except (KeyError, AttributeError):
             return []
@@ -42,14 +42,14 @@ def check_task(task: str | None, model: Any) -> None:
         return
     if not isinstance(model, tuple(classes_for(str(task), getattr(model, "config", None)))):
         loader = loader_of(model)
-        cure = f"use {LOADERS[loader][1]!r}, or leave it out" if loader else "leave it out"
+        cure = f"use {TASKS[loader][1]!r}, or leave it out" if loader else "leave it out"
         raise ValueError(f"task={task!r} is unknown, or not one that {type(model).__name__} has: {cure}.")
 
 
 def loader_of(model: Any) -> str | None:
     """The name of the `INCModel` class that builds this very class."""
     config = getattr(model, "config", None)
-    names = [name for name, (auto_class, _) in LOADERS.items() if type(model) in _mapped(auto_class, config)]
+    names = [name for name, (auto_class, _) in TASKS.items() if type(model) in _mapped(auto_class, config)]
     # BART's generating class also fills masks, which is the rarer use.
     return min(names, key="INCModelForMaskedLM".__eq__, default=None)
 

@@ -1,7 +1,6 @@
 """Loads a pipeline of diffusers, some of whose components we have quantized."""
 
 import importlib
-import json
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,7 +19,7 @@ from ..checkpoint.limits import check_settings
 from ..checkpoint.manifest import FACTS_FILE, OUR_KEY, Manifest, is_ours, key_prefix
 from ..checkpoint.reader import Reader
 from ..kernels.devices import CPU, find_device
-from ..model_files import Source
+from ..model_files import Source, read_json
 from ..weight import is_finite
 
 try:
@@ -109,10 +108,10 @@ def _fetch(source: str, patterns: list[str], options: dict[str, Any]) -> Path:
 
 def _quantized_config(folder: Path) -> dict[str, Any] | None:
     """The config.json of a component that we quantized. None for one that is diffusers' to load."""
-    config = _read_json(folder / CONFIG_FILE)
+    config = read_json(folder / CONFIG_FILE)
     if is_ours(config.get("quantization_config")):
         return config
-    facts = _read_json(folder / FACTS_FILE)
+    facts = read_json(folder / FACTS_FILE)
     if not facts.get("quantization"):
         return None
     if "format_version" in facts:
@@ -122,13 +121,6 @@ def _quantized_config(folder: Path) -> dict[str, Any] | None:
         "Make it anew from the float pipeline: INCStableDiffusionPipeline.from_pretrained(FLOAT)"
         ".quantize(PostTrainingQuantConfig(approach='static'), prompts).save_pretrained(NEW)."
     )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path.parent} is damaged: {path.name} is not a JSON object.") from error
 
 
 def _module_class(config: dict[str, Any], folder: Path) -> Any:

@@ -49,16 +49,16 @@ def load_foreign(saved: SavedModel) -> Any:
     model = _assemble(saved, empty, contents, pooler_options(type(empty), saved.file) | options)
     take_unused(model)  # They are named above.
 
-    sites = find_targets(model)
-    embeddings = [site for site in sites if _is_float_embedding(site)] if wanted.embedding_bits != FLOAT_BITS else []
-    cast(model, torch.float32, keep={id(site.weight) for site in embeddings})
+    targets = find_targets(model)
+    embeddings = list(filter(_is_float_embedding, targets)) if wanted.embedding_bits != FLOAT_BITS else []
+    cast(model, torch.float32, keep={id(target.weight) for target in embeddings})
     records = round_embeddings(model, embeddings, wanted.rounding) if embeddings else {}
     if records:
         say_once("an imported model's float embeddings and head are rounded to 8 bits; embedding_bits=16 keeps them.")
     cast(model, FLOAT_NAMES.get(wanted.compute_dtype, FLOAT_NAMES[float_name]))
 
     stored_size = empty.config.dtype.itemsize if isinstance(empty.config.dtype, torch.dtype) else 4
-    layers = [records.get(site) or _record(site, stored_as) for site in sites]
+    layers = [records.get(target) or _record(target, stored_as) for target in targets]
     report = Report(stored_size * sum(parameter.numel() for parameter in model.parameters()), layers)
     return finish_quantized(model, wanted, report, find_tokenizer(name, **saved.hub_options))
 
@@ -69,8 +69,8 @@ def _assemble(saved: SavedModel, empty: Any, contents: Contents, options: dict[s
     for tied, source in empty.all_tied_weights_keys.items():
         if tied in floats and source in floats and torch.equal(floats[tied], floats[source]):
             del floats[tied]
-    for site in filter(_is_float_embedding, find_targets(empty)):
-        weights |= {key: floats.pop(key) for key in site.names if key in floats}
+    for target in filter(_is_float_embedding, find_targets(empty)):
+        weights |= {key: floats.pop(key) for key in target.names if key in floats}
     config = copy.deepcopy(empty.config)
     config.dtype = torch.float32
     model = assemble(saved, type(empty), config, floats, weights, **options)
@@ -78,13 +78,13 @@ def _assemble(saved: SavedModel, empty: Any, contents: Contents, options: dict[s
     return model
 
 
-def _is_float_embedding(site: Target) -> bool:
-    return site.is_embedding and not site.why_float and not isinstance(site.weight, MatrixTensor)
+def _is_float_embedding(target: Target) -> bool:
+    return target.is_embedding and not target.why_float and not isinstance(target.weight, MatrixTensor)
 
 
-def _record(site: Target, stored_as: Format) -> LayerRecord:
-    if not isinstance(site.weight, MatrixTensor):
-        return LayerRecord(site.name, note=site.why_float or "it was stored as float")
-    matrix: Any = site.weight.matrices[0]
+def _record(target: Target, stored_as: Format) -> LayerRecord:
+    if not isinstance(target.weight, MatrixTensor):
+        return LayerRecord(target.name, note=target.why_float or "it was stored as float")
+    matrix: Any = target.weight.matrices[0]
     scheme = f"{matrix.scheme}, act-order" if matrix.is_ordered else str(matrix.scheme)
-    return LayerRecord(site.name, scheme, stored_as.name, stored_as.note)
+    return LayerRecord(target.name, scheme, stored_as.name, stored_as.note)

@@ -1,6 +1,5 @@
 """Loads an int8 folder of optimum-intel 1.x as one of our quantized models, and any other state dict."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -11,6 +10,7 @@ from transformers.utils import CONFIG_NAME
 
 from ..checkpoint.foreign.optimum_intel_1 import OldWeights, read_old_weights
 from ..checkpoint.limits import check_size
+from ..checkpoint.ownership import read_object
 from ..checkpoint.pickles import blaming_files, read_state
 from ..checkpoint.report import LayerRecord, Report
 from ..checkpoint.weight_files import match_names, renamer, spellings
@@ -58,7 +58,7 @@ def load_pickle(saved: SavedModel) -> Any:
         if old.approach:
             say_once(f"{name} has no int8 layer, and runs as float32. To quantize it: {command}")
         return model
-    layers = [_record(site, old.is_static) for site in find_targets(model, convolutions=True)]
+    layers = [_record(target, old.is_static) for target in find_targets(model, convolutions=True)]
     report = Report(model.dtype.itemsize * model.num_parameters(), layers)
     wanted = PostTrainingQuantConfig(approach="static" if old.is_static else "dynamic")
     return finish_quantized(model, wanted, report, find_tokenizer(name, **saved.hub_options))
@@ -85,20 +85,17 @@ def _check_depth(empty: Any, weights: dict[str, torch.Tensor]) -> None:
             raise ValueError(f"it stores {key}, but config.json has fewer layers")
 
 
-def _record(site: Target, is_static: bool) -> LayerRecord:
-    if not isinstance(site.weight, MatrixTensor):
-        return LayerRecord(site.name, note=site.why_float or "the old folder has no int8 matrix for it")
-    matrix: Any = site.weight.matrices[0]
+def _record(target: Target, is_static: bool) -> LayerRecord:
+    if not isinstance(target.weight, MatrixTensor):
+        return LayerRecord(target.name, note=target.why_float or "the old folder has no int8 matrix for it")
+    matrix: Any = target.weight.matrices[0]
     if matrix.is_table:
-        return LayerRecord(site.name, str(matrix.scheme), METHOD)
+        return LayerRecord(target.name, str(matrix.scheme), METHOD)
     note = "the old folder has no scale for its inputs" if is_static and matrix.rounding == Rounding.TOKEN else None
-    return LayerRecord(site.name, f"{matrix.scheme}, {WORDS[matrix.rounding]}", METHOD, note)
+    return LayerRecord(target.name, f"{matrix.scheme}, {WORDS[matrix.rounding]}", METHOD, note)
 
 
 def _command(name: str, path: Path) -> str:
-    try:  # Reading a config replaces the name that is in its file.
-        source = json.loads(path.with_name(CONFIG_NAME).read_bytes())["_name_or_path"]
-    except (OSError, ValueError, KeyError, TypeError):
-        source = None
+    source = read_object(path.with_name(CONFIG_NAME)).get("_name_or_path")  # A loaded config has the folder's name.
     source = source if isinstance(source, str) and source not in ("", name) else "FLOAT_MODEL"
     return f"optimum-cli inc quantize -m {shlex.quote(source)} -o NEW_FOLDER"

@@ -1,12 +1,11 @@
 """The table of formats, and finding which one a folder is in."""
 
-import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...model_files import find_file
+from ...model_files import find_file, read_json
 from ..manifest import is_ours
 from ..pickles import mentions
 from ..weight_files import USUAL_NAMES, WeightFile, find_weight_file
@@ -77,10 +76,7 @@ def description_beside(name: str, file: WeightFile | None, hub_options: dict[str
         return None  # A float model may have a config saved beside it.
     for file_name, method in SIDE_FILES.items():
         if path := find_file(name, file_name, **hub_options):
-            try:
-                settings = {**json.loads(path.read_bytes())}
-            except (ValueError, TypeError, RecursionError) as error:
-                raise ValueError(f"{name} is damaged: its {file_name} is no JSON object.") from error
+            settings = read_json(path)
             return Description({"quant_method": method} | settings) if method else Description(settings, True)
     return None
 

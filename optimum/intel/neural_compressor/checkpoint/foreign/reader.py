@@ -18,7 +18,7 @@ from ...nn.tensor import MatrixTensor
 from ...weight import FLOAT_TYPES, QuantizedWeight, Rounding, is_finite
 from ..limits import check_size
 from ..pickles import UnsupportedFile
-from ..weight_files import is_optional
+from ..weight_files import is_optional, is_saved_class
 from .experts import join_experts
 from .layer import Format, StoredLayer
 from .places import Place, Places
@@ -86,15 +86,13 @@ class ForeignReader:
     def _sources(self) -> dict[str, dict[Place, str]]:
         """The stored layers that make each weight."""
         sources: dict[str, dict[Place, str]] = defaultdict(dict)
-        own_class = type(self.model).__name__
-        is_saved_class = own_class in (self.model.config.architectures or [own_class])
         ignored = self.model._keys_to_ignore_on_load_unexpected or ()
         for layer in sorted(self.layers):
             if place := self.places.find(key := f"{layer}.weight"):
                 if place.is_rearranged:
                     raise UnsupportedFile(f"Transformers rearranges the weight of {layer}, which is packed")
                 sources[place.name][place] = layer
-            elif is_saved_class and not any(re.search(pattern, key) for pattern in ignored):
+            elif is_saved_class(self.model) and not any(re.search(pattern, key) for pattern in ignored):
                 raise ValueError(f"it stores {layer}, which the model of config.json does not have")
         return sources
 
