@@ -59,14 +59,14 @@ PanelProduct::PanelProduct(const Kernels& kernels, const Projection& projection,
   rows_ = projection.is_sparse() ? x.sparse.rows : x.whole.rows;
   tile_rows_ = projection.is_sparse() ? kernels.sparse.tile_rows : kInt8TileRows;
   const int64_t lanes = std::min<int64_t>(kPanel, projection.outputs() - panel * kPanel);
-  read_facts(kernels, projection, panel, lanes, facts_.emplace());
+  read_facts(kernels, projection, panel, lanes, facts_);
 }
 
 int64_t PanelProduct::multiply(int64_t tile, float* sums) const {
   if (projection_.is_sparse()) {
-    kernels_.sparse.multiply(projection_.sparse, panel_, *facts_, x_.sparse, tile, sums);
+    kernels_.sparse.multiply(projection_.sparse, panel_, facts_, x_.sparse, tile, sums);
   } else if (projection_.is_int8()) {
-    kernels_.int8.multiply(Panel(projection_.linear.weight, panel_), *facts_, x_.whole, tile, sums);
+    kernels_.int8.multiply(Panel(projection_.linear.weight, panel_), facts_, x_.whole, tile, sums);
   } else {
     inc::multiply(kernels_, projection_.linear, panel_, x_.blocks, sums, projection_.terms());
     for (int64_t row = 0; projection_.terms() == 2 && row < rows_; ++row) {

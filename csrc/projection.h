@@ -1,8 +1,6 @@
 // A linear layer with its own way of rounding inputs, as programs and convolutions use it: all in float32.
 #pragma once
 
-#include <optional>
-
 #include "linear.h"
 
 namespace inc {
@@ -107,7 +105,7 @@ class PanelProduct {
   // Fetches place(row), where each row of a tile will go.
   template <class Place>
   void prefetch(int64_t tile, const Place& place) const {
-    for (int64_t row = tile * tile_rows_; projection_.is_int8() && row < tile * tile_rows_ + rows_of(tile); ++row) {
+    for (int64_t row = tile * tile_rows_; rows_ > kTileRows && row < tile * tile_rows_ + rows_of(tile); ++row) {
       for (int lane = 0; lane < kPanel; lane += 16) __builtin_prefetch(place(row) + lane, 1, 2);
     }
   }
@@ -119,7 +117,7 @@ class PanelProduct {
   const Projection& projection_;
   const Staged& x_;
   int64_t panel_, rows_, tile_rows_;
-  std::optional<PanelFacts> facts_;
+  PanelFacts facts_;  // For int8 only. Clearing it would cost a small model 3% of its time.
 };
 
 // How a team goes through many rows. With enough of them, each member takes chunks through all steps alone, and they

@@ -171,8 +171,10 @@ struct RoundedProduct {
 
   // kUsual is for float16 scales and blocks of at least 32: those take a line from every stream, at fixed offsets.
   template <int kRows, bool kUsual>
-  static __attribute__((noinline)) void few_rows(const Panel panel, int64_t group_blocks, const Activations x,
+  static __attribute__((noinline)) void few_rows(const Panel& source, int64_t group_blocks, const Activations& given,
                                                  float* __restrict sums) {
+    const Panel panel = source;  // Copies stay in registers. As arguments, they would be copied slowly.
+    const Activations x = given;
     constexpr int kSteps = !kUsual && kWholeSteps ? 1 : kSpanSteps * streams_of(kBits) / kBits;
     const int64_t steps = x.block / 8, row_blocks = x.width / x.block;
     const uint8_t* header = panel.headers;

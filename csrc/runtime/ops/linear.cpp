@@ -55,19 +55,22 @@ void run_linear(const Pass& pass, const Phase& phase) {
     for (int64_t row = 0; pass.rows.count <= kTileRows && row < pass.rows.count; ++row) {
       claim(out.rows[row] + column, lanes);
     }
-    std::optional<PanelProduct> up;
-    if (phase.gated) up.emplace(kernels, projections[part[1].weight], part[1].first_panel + panel, x);
-    for (int64_t tile = 0, row = 0; row < pass.rows.count; ++tile) {
-      product.prefetch(tile, [&](int64_t next) { return out.rows[next] + column; });
-      if (add.given) product.prefetch(tile, [&](int64_t next) { return add.rows[next] + column; });
-      const int64_t rows = product.multiply(tile, sums);
-      if (up) up->multiply(tile, ups);
-      if (up || part->activation != kIdentity) {
-        pass.ops().activate(part->activation, sums, up ? ups : nullptr, rows * kPanel);
+    const auto finish = [&](const PanelProduct* up) {
+      for (int64_t tile = 0, row = 0; row < pass.rows.count; ++tile) {
+        product.prefetch(tile, [&](int64_t next) { return out.rows[next] + column; });
+        if (add.given) product.prefetch(tile, [&](int64_t next) { return add.rows[next] + column; });
+        const int64_t rows = product.multiply(tile, sums);
+        if (up) up->multiply(tile, ups);
+        if (up || part->activation != kIdentity) {
+          pass.ops().activate(part->activation, sums, up ? ups : nullptr, rows * kPanel);
+        }
+        pass.ops().spread(sums, rows, lanes, out.from(row), add.from(row), column);
+        row += rows;
       }
-      pass.ops().spread(sums, rows, lanes, out.from(row), add.from(row), column);
-      row += rows;
-    }
+    };
+    if (!phase.gated) return finish(nullptr);
+    const PanelProduct up(kernels, projections[part[1].weight], part[1].first_panel + panel, x);
+    finish(&up);
   });
 }
 
