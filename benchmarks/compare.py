@@ -79,7 +79,7 @@ ENGINES: dict[str, Any] = {
 def drop_hopeless(workers: dict[Entrant, Worker]) -> None:
     """PyTorch's int4 op can be thirty times slower with the wrong type."""
     probes = {each: partial(worker.call, "turn", 16, 2) for each, worker in workers.items() if each[1] != ONLY_SETTING}
-    seconds = {each: parts[WHOLE] for each, parts in best_seconds(probes, rounds=1).items()}
+    seconds = {each: parts[WHOLE] for each, parts in best_seconds(probes, rounds=3).items()}
     for each in seconds:
         if seconds[each] > MARGIN * seconds[fastest(seconds)[each[0]]]:
             progress(f"Dropping {each}: far slower than another setting")

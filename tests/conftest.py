@@ -8,9 +8,18 @@ if not torch.accelerator.is_available():  # Triton reads this when Transformers 
     os.environ["TRITON_INTERPRET"] = "1"
 
 from optimum.intel.neural_compressor import INCWeightQuantizationConfig, convert_to_quantized_model
+from optimum.intel.neural_compressor.kernels import library
 from optimum.intel.neural_compressor.notices import logger, say_once
 from tests.hub import mock_hub
+from tests.isas import VECTOR_ISAS
 from tests.tiny import tiny_model, tiny_tokenizer
+
+
+def pytest_collection_modifyitems(items):
+    """An instruction set that this CPU lacks is tested in an emulated build, which takes a minute to compile."""
+    for item in items:
+        if any(isa in item.name and isa not in library.load().supported_isas for isa in VECTOR_ISAS):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -53,6 +53,7 @@ def test_the_file_is_as_large_as_the_bits_predict(bits, quantized, tmp_path):
     assert (tmp_path / "model.safetensors").stat().st_size == pytest.approx(predicted, rel=0.02)
 
 
+@pytest.mark.slow
 def test_transformers_alone_reads_the_same_weights(tmp_path):
     pytest.importorskip("compressed_tensors")
     expected = {}

@@ -17,6 +17,7 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_a_new_process_imports_from_optimum_intel_and_gets_the_same_logits(quantized, tmp_path):
     model = quantized()
     model.save_pretrained(tmp_path / "model")

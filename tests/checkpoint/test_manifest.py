@@ -64,21 +64,25 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", READABLE)
+@pytest.mark.slow
 def test_a_default_folder_gives_the_same_logits(name, outcomes):
     assert outcomes[name] == pytest.approx(0, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", UNREADABLE)
+@pytest.mark.slow
 def test_a_folder_that_would_be_misread_says_what_to_import(name, outcomes):
     assert f"import optimum.intel.neural_compressor to load this model: it has {name}" in outcomes[name]
 
 
+@pytest.mark.slow
 def test_static_inputs_are_read_unless_they_are_smoothed(outcomes):
     assert outcomes["static"] < 0.02  # It leaves the inputs of the head float.
     assert "it has smoothed inputs" in outcomes["smoothed"]
 
 
 @pytest.mark.parametrize("name", EITHER)
+@pytest.mark.slow
 def test_no_architecture_loads_with_wrong_weights(name, outcomes):
     assert isinstance(outcomes[name], str) or outcomes[name] < 1e-4
 

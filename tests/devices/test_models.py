@@ -168,6 +168,7 @@ def test_operands_that_do_not_fit_never_reach_a_kernel(gpu):
 
 
 @pytest.mark.parametrize(("model_type", "backend"), [("gpt2", ""), ("llama", "portable")])
+@pytest.mark.slow
 def test_a_model_with_a_tied_head_compiles_into_one_graph(model_type, backend, device, quantized):
     """On the CPU, the second is with the layers that a GPU has."""
     if device.type == "sim":

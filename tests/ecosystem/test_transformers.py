@@ -2,6 +2,7 @@ import subprocess
 import sys
 from threading import Thread
 
+import pytest
 import torch
 from transformers import TextIteratorStreamer, pipeline
 
@@ -24,6 +25,7 @@ assert "peft" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_never_imports_us_gets_our_kernels_for_our_folders_only(model, folder, float_folder, tmp_path):
     torch.save(token_ids(), tmp_path / "ids.pt")
     arguments = [float_folder, folder, str(torch.get_num_threads())]

@@ -79,6 +79,7 @@ quantize(pathlib.Path(sys.argv[1]))
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_the_earlier_output_whole_and_resumes(tmp_path, pytestconfig, notices):
     earlier = quantize(tmp_path / "out", bits=8)
     killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "out"], cwd=pytestconfig.rootpath)
