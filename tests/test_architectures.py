@@ -11,7 +11,7 @@ GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
 pytestmark = pytest.mark.usefixtures("general_path")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["rtn", pytest.param("gptq", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("model_type", DECODERS + MIXTURES)
 def test_a_language_model_is_quantized_saved_loaded_and_run(model_type, tied, method, quantized, notices, tmp_path):

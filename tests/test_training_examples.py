@@ -13,6 +13,8 @@ from optimum.intel.neural_compressor.weight import Rounding
 from tests.tiny import VOCABULARY, logits_of, tiny_model, tiny_tokenizer
 from tests.training.quantization.runs import classifier
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples" / "training"
 TEXTS = [f"{word} film, take {number}" for number in range(4) for word in ("dull", "great")]
 

@@ -118,6 +118,7 @@ with locked(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_a_lock_holds_under_any_name_of_the_output_until_its_process_is_killed(tmp_path):
     (tmp_path / "link").symlink_to("out")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

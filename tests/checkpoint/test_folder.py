@@ -43,6 +43,7 @@ def test_the_old_folder_is_whole_until_the_new_one_is(folder):
     assert (folder / "config.json").read_text() == "new"
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_a_save_leaves_a_model_that_loads_and_blocks_no_save(links, quantized, tmp_path):
     old, new, folder = quantized(), quantized(bits=8), tmp_path / "run" / "out"
     old.save_pretrained(folder)

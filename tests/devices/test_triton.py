@@ -26,6 +26,7 @@ def held_on(device, weight, rounding=Rounding.NONE):
 
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("case", range(len(SHAPES)))
+@pytest.mark.slow
 def test_any_scheme_and_shape_gives_the_product_of_its_values(bits, case, with_triton):
     (group, inputs, outputs, rows), turn = SHAPES[case], case + BITS.index(bits)
     weight = random_weight(Scheme(bits, group, symmetric=turn % 2 == 0), outputs, inputs, seed=turn)

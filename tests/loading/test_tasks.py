@@ -50,6 +50,7 @@ def saved(tmp_path_factory):
 
 @pytest.mark.parametrize("approach", APPROACHES)
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_each_class_loads_what_was_quantized_for_its_task(task, approach, saved):
     (folder, quantized), original = saved(task, approach), saved(task)[1]
     model = class_of(task).from_pretrained(folder)

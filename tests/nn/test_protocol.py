@@ -36,6 +36,7 @@ def saved(value, **options):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["linear", "transposed", "experts", "convolution"])
+@pytest.mark.slow
 def test_each_method_of_a_tensor_gives_what_the_float_one_gives_or_is_refused_as_quantized(kind):
     weight, checked = layer_of(kind)[0].weight, 0
     for name in sorted({name for name in dir(torch.Tensor) if not name.startswith("_")} - NOT_OF_VALUES):
@@ -74,6 +75,7 @@ def test_a_layer_runs_after_share_memory_and_after_being_sent(kind):
         layer.load_state_dict(layer_of(kind, seed=1)[0].state_dict())
 
 
+@pytest.mark.slow
 def test_a_shared_model_runs_here_and_in_a_new_process(quantized):
     model = quantized()
     expected = logits_of(model)

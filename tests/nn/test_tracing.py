@@ -25,6 +25,7 @@ TRACERS = {
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "experts"])
 @pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.slow
 def test_a_graph_of_a_layer_gives_its_outputs_for_other_inputs(tracer, kind, notices):
     layer, x = layer_of(kind)
     graph = TRACERS[tracer](layer, x)
@@ -41,6 +42,7 @@ class Logits(nn.Module):
 
 
 @pytest.mark.parametrize(("model_type", "strict"), [("llama", False), ("gpt2", False), ("llama", True)])
+@pytest.mark.slow
 def test_an_exported_model_takes_any_length_and_goes_through_a_file(model_type, strict, quantized, tmp_path, request):
     model, ids = Logits(quantized(model_type, {"tie_word_embeddings": True})), token_ids()
     with torch.no_grad():

@@ -106,6 +106,7 @@ def test_hidden_states_come_from_the_native_path(model_type, on_both_paths):
 
 @pytest.mark.parametrize("model_type", STATEFUL)
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"use_cache": False}, {"prefill_chunk_size": 5}], ids=str)
+@pytest.mark.slow
 def test_other_ways_to_generate_agree(model_type, options, on_both_paths):
     model = built(model_type)
     assert_same_generation(*on_both_paths(lambda: model.generate(**padded(), **WITH_LOGITS, **options)))
@@ -113,6 +114,7 @@ def test_other_ways_to_generate_agree(model_type, options, on_both_paths):
 
 @pytest.mark.parametrize("model_type", STATEFUL)
 @pytest.mark.parametrize("paths", ["11", "101", "01"])
+@pytest.mark.slow
 def test_states_carry_over_between_turns_paths_and_copies(model_type, paths, monkeypatch):
     model = built(model_type)
     cache, text = DynamicCache(config=model.config), token_ids(1, 0)

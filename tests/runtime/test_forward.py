@@ -62,6 +62,7 @@ def test_our_token_loop_samples_what_the_stock_one_does(options, dtype, native_m
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "gpt2", "dynamic rope", "longrope"])
 @pytest.mark.parametrize("options", [{}, {"embedding_bits": 16}], ids=str)
+@pytest.mark.slow
 def test_our_token_loop_follows_the_stock_one_far(name, options, native_model, monkeypatch, notices):
     ours, stock = (native_model(MODELS[name][0], options, **MODELS[name][1]) for _ in range(2))
     asked = {"max_new_tokens": 100, "return_dict_in_generate": True, "output_scores": True, "min_new_tokens": 9}

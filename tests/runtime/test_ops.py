@@ -204,6 +204,7 @@ def numbers_of(struct):
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_next", "granitemoehybrid"])
+@pytest.mark.slow
 def test_a_program_with_a_wild_number_is_refused_or_stays_in_its_memory(model_type, monkeypatch):
     from tests.runtime.census import build
 

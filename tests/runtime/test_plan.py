@@ -55,6 +55,7 @@ def test_every_instruction_set_agrees_with_the_general_path(
     ("model_type", "window"), [("llama", {}), ("mistral", {"sliding_window": 70}), ("mixtral", {})]
 )
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.slow
 def test_long_padded_batches_agree_on_any_number_of_threads(
     threads, model_type, window, rows, native_model, on_both_paths
 ):
