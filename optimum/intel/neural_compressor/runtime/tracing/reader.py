@@ -129,7 +129,9 @@ class Reader:
             return args[0].copy_(result)
         if isinstance(result, torch.Tensor) and result is not args[0]:  # Later views need the same strides.
             real = self.real(next(_each(entry.result)))
-            return torch.empty_like(real, dtype=torch.int64).copy_(result.reshape(real.shape))
+            result = result.reshape(real.shape)
+            if not (real.is_contiguous() and result.is_contiguous()):
+                return torch.empty_like(real, dtype=torch.int64).copy_(result)
         return result
 
     def _compute(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -71,7 +71,8 @@ class Aligned:
         groups = columns.reshape(self.order.shape[1], -1)
         result = np.empty((self.order.size, groups.shape[1]), np.int64)
         result[self.order] = groups * ROWS
-        return torch.from_numpy(result + self.rows[:, None]).view(*self.shape, -1)
+        result += self.rows[:, None]
+        return torch.from_numpy(result).view(*self.shape, -1)
 
 
 def by_heads(shadow: torch.Tensor, batch: int) -> tuple[Columns, int]:
@@ -79,12 +80,12 @@ def by_heads(shadow: torch.Tensor, batch: int) -> tuple[Columns, int]:
     tokens, size = shadow.shape[-2:]
     require(shadow.numel() % (batch * tokens * size) == 0, MIXES)
     array = shadow.numpy().reshape(batch, -1, tokens, size)
-    rows, columns = array & ROWLESS, array // ROWS
-    first_row = int(rows.min())
-    expected = first_row + np.arange(batch * tokens).reshape(batch, 1, tokens, 1)
-    require(first_row in (0, FIRST_MEMORY_ROW) and ((rows == expected) | (rows == ROWLESS)).all(), MIXES)
-    require((columns == columns[:1, :, :1]).all(), MIXES)
-    return columns[0, :, 0], first_row
+    columns, first_row = array[0, :, 0] // ROWS, int((array[0, :, 0] & ROWLESS).min())
+    require(first_row in (0, FIRST_MEMORY_ROW), MIXES)
+    for row, place in enumerate(np.ndindex(batch, tokens), first_row):  # One at a time, since logits are wide.
+        rows = array[place[0], :, place[1]] - columns * ROWS
+        require(((rows == row) | (rows == ROWLESS)).all(), MIXES)
+    return columns, first_row
 
 
 def of_heads(columns: Columns, batch: int, tokens: int) -> torch.Tensor:
