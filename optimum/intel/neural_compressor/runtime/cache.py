@@ -4,6 +4,7 @@ Code that asks a layer for its `keys` or `values` turns it back into a stock lay
 So whatever is done to them counts. The next native call takes the layer over again.
 """
 
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -95,6 +96,9 @@ class NativeLayer(cache_utils.CacheLayerMixin):
         if self.stock in MIXED_LAYERS:
             cache_utils.LinearAttentionLayer.reorder_cache(self, indices)  # type: ignore[arg-type]
         self.batch_select_indices(indices)
+
+    def __copy__(self) -> "NativeLayer":
+        return copy.deepcopy(self)  # Two layers that shared their pages would write over each other's tokens.
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         self.settle()

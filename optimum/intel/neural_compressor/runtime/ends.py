@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ..notices import logger
 from .arguments import BATCH, flatten
 from .graph import Source, Unsupported, require
 from .lowering.program import Program
@@ -171,5 +172,6 @@ def find_ends(model: Any, inputs: dict[str, Any]) -> Ends | str:
         return contextvars.Context().run(Ends, model, inputs)
     except Unsupported as reason:
         return str(reason)
-    except Exception as error:  # Unknown code can fail on made-up inputs in any way, and still work on real ones.
-        return f"it fails on a made-up input of a few tokens ({str(error).partition(chr(10))[0]})"
+    except Exception:  # Unknown code can fail on made-up inputs in any way, and still work on real ones.
+        logger.debug("The trial of a %s failed.", type(model).__name__, exc_info=True)
+        return "it can't be traced on a made-up input of a few tokens"

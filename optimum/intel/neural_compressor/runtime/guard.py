@@ -3,6 +3,7 @@
 The values inside a parameter or buffer need no watching, since programs read them where they lie.
 """
 
+import itertools
 import sys
 from collections.abc import Iterable
 from operator import is_
@@ -67,6 +68,43 @@ class Guard:
             return self.wholes == self.copies
         except (RuntimeError, ValueError):  # A tensor or an array has taken the place of another.
             return False
+
+
+class Snapshot:
+    """The attributes of a module and of those in it, with the contents of the lists and dictionaries among them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.saved = [
+            (owner, each, _contents(each))
+            for owner in module.modules()
+            for each in (vars(owner), *map(vars(owner).get, vars(owner).keys() - _BOOKKEEPING))
+            if isinstance(each, (list, dict))
+        ]
+
+    def restore(self) -> set[nn.Module]:
+        """Gives the modules that had changed."""
+        changed = set()
+        for owner, each, old in self.saved:
+            if len(new := _contents(each)) == len(old) and all(map(is_, new, old)):
+                continue
+            changed.add(owner)
+            if isinstance(each, list):
+                each[:] = old
+            else:  # It is never empty meanwhile, since another thread may read it.
+                each.update(zip(old[::2], old[1::2], strict=True))
+                for key in each.keys() - old[::2]:
+                    del each[key]
+        return changed
+
+
+def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    return list(container if isinstance(container, list) else itertools.chain.from_iterable(container.items()))
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether its `forward` is neither that of its class nor our stand-in for that."""
+    forward = module.forward
+    return forward != type(module).forward.__get__(module) and type(forward).__module__ != f"{__package__}.stand_ins"
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:

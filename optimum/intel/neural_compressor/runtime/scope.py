@@ -17,6 +17,7 @@ from .arguments import flatten
 from .binding import Binding, Inputs
 from .chain import Chain, Pending, Wanted
 from .graph import Unsupported, require
+from .guard import hooks_in
 from .plan import Plan
 from .stack import ON_GPU, Stack
 
@@ -47,6 +48,7 @@ class Scope:
         self.outcomes: dict[nn.Module, str | None] = {}  # For each block: why it ran its own code.
         self.skipped = False
         self._stacks: dict[Stack, tuple[str | None, set[nn.Module]]] = {}
+        self._watched: set[Stack] = set()  # Those with hooks on whole blocks.
         self._last: tuple[Any, ...] = ((), (), [])
 
     def run(self, stack: Stack, block: nn.Module, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,6 +65,9 @@ class Scope:
             self.chain = Chain(states, binding.inputs)
         results = self.chain.add(binding)
         self.chain.wanted = self.wanted if block is stack.last else None
+        # A hook may edit what the chain has yet to read, or use its result in a way that does not wait for the values.
+        if stack in self._watched:
+            self.settle()
         return results
 
     def settle(self) -> None:
@@ -77,6 +82,8 @@ class Scope:
             asked = min(collected - {"hidden_states"}, default=None)
             reason = self.obstacle or stack.obstacle() or (asked and f"output_{asked} is set")
             self._stacks[stack] = reason, set() if reason else stack.hooked(collected)
+            if not reason and any(stack.outer_hooks) and "hooks" in hooks_in(stack.outer_hooks):
+                self._watched.add(stack)
         return self._stacks[stack]
 
     def find(

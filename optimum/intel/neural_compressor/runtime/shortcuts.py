@@ -44,6 +44,7 @@ class Shortcuts:
                 self.guard = Guard(module for module in outside if module not in self.rotaries)
                 self.hooks = [*GLOBAL_HOOKS, *hook_tables([*outside[1:], *blocks])]
                 self.ends: dict[Hashable, Ends | str] = {}
+                self.tried_with: dict[Hashable, list[Any]] = {}
                 self.trials: dict[Hashable, tuple[int, bool]] = {}  # Which is in use, and whether it has passed.
         return not any(self.hooks) or "hooks" not in hooks_in(self.hooks)
 
@@ -51,8 +52,11 @@ class Shortcuts:
         if not self.is_clear():
             return "it has hooks"
         key = frozenset(name for name, value in inputs.items() if value is not None) - PLAIN_INPUTS - {"logits_to_keep"}
-        if key not in self.ends:
-            self.ends[key] = find_ends(self.model, inputs)
+        if isinstance(self.ends.get(key, ""), str):
+            # They can't be traced before the blocks are native, so a failure stands only until other blocks are.
+            native = [block for stack in self.stacks for block in stack.native_blocks()]
+            if self.tried_with.get(key) != native:
+                self.ends[key], self.tried_with[key] = find_ends(self.model, inputs), native
         return self.ends[key]
 
     def take(self, given: dict[str, Any], run: Callable[[Scope], Any]) -> Any:
@@ -65,7 +69,7 @@ class Shortcuts:
             return run(Scope(self._last_rows(given)))
         if len(self.stacks) > 1 or any(given.get(name) is not None for name in CACHES):
             return run(Scope())
-        return self._try(frozenset(name for name, value in given.items() if value is not None), run)
+        return self._try(given, run)
 
     def _last_rows(self, given: dict[str, Any]) -> Wanted | None:
         count, ids = given.get("logits_to_keep"), given.get("input_ids")
@@ -83,9 +87,12 @@ class Shortcuts:
         lasts = [stack.blocks[-1] for stack in self.stacks]  # Those that would be cut short.
         return Wanted(last=count) if [each for each in ends.blocks if each in lasts] == ends.blocks[-1:] else None
 
-    def _try(self, key: Hashable, run: Callable[[Scope], Any]) -> Any:
+    def _try(self, given: dict[str, Any], run: Callable[[Scope], Any]) -> Any:
+        key = frozenset(name for name, value in given.items() if value is not None)
         trial, passed = self.trials.get(key, (0, False))
-        whole = None
+        if trial == len(TRIALS):
+            return run(Scope())
+        run, whole = _repeatable(run, given), None
         for index in range(trial, len(TRIALS)):
             result = run(scope := Scope(TRIALS[index]))
             if not scope.skipped:
@@ -100,7 +107,27 @@ class Shortcuts:
                 self.trials[key] = index, True
                 return whole
             self.trials[key], passed = (index + 1, False), False
-        return run(Scope()) if whole is None else whole
+        return whole
+
+
+def _repeatable(run: Callable[[Scope], Any], given: dict[str, Any]) -> Callable[[Scope], Any]:
+    """Each run starts as the first did, although a model may draw noise, or scale its inputs in place."""
+    inputs = [
+        (each, each.clone()) for each in given.values() if type(each) is torch.Tensor and each.is_floating_point()
+    ]
+    random_state, is_first = torch.get_rng_state(), True
+
+    def repeat(scope: Scope) -> Any:
+        nonlocal is_first
+        if not is_first:
+            torch.set_rng_state(random_state)
+            for each, old in inputs:
+                if not torch.allclose(each, old, rtol=0, atol=0, equal_nan=True):
+                    each.copy_(old)
+        is_first = False
+        return run(scope)
+
+    return repeat
 
 
 def _tensors(result: Any) -> list[Any]:

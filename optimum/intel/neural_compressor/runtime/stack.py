@@ -11,14 +11,16 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers.utils import logging
 
+from ..notices import logger
 from .arguments import Examples
 from .graph import Unsupported, require
-from .guard import GLOBAL_HOOKS, Guard, hook_tables, hooks_in
+from .guard import GLOBAL_HOOKS, Guard, Snapshot, hook_tables, hooks_in, is_patched
 from .plan import LENGTHS, Kind, Plan, Reading, record
 from .tracing.leaves import leaves_of, patching
 from .verify import verify
 
 ON_GPU = "it is on a GPU"
+STATEFUL = "its blocks keep a state in their own attributes"
 MOST_PLANS = 16  # For one block.
 
 
@@ -39,6 +41,8 @@ class Stack:
         self.guard: Guard | None = None
         self.plans: dict[nn.Module, dict[Hashable, Plan | str]] = {}
         self.kinds: dict[Hashable, Kind | str] = {}
+        self.changed: set[nn.Module] = set()  # By a trial. A module may only have set itself up.
+        self.stateful: set[nn.Module] = set()  # Changed by a second one. A guard on them would fail at each call.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stack, (self.blocks,)  # A copy makes its own plans.
@@ -49,11 +53,14 @@ class Stack:
             if self.guard and self.guard.is_current():
                 return
             self.plans, self.kinds = {}, {}
-            self.guard = Guard(self.blocks.modules())
+            modules = list(self.blocks.modules())
+            self.changed, self.stateful = self.changed.intersection(modules), self.stateful.intersection(modules)
+            self.guard = Guard(module for module in modules if module not in self.stateful)
             self.last = self.blocks[-1]
             self.parameters = list(self.blocks.parameters())
             self.is_on_cpu = all(parameter.is_cpu for parameter in self.parameters)
             self.inner_hooks = {block: hook_tables(list(block.modules())[1:]) for block in self.blocks}
+            self.outer_hooks = hook_tables(self.blocks)
             self.hooks = [*GLOBAL_HOOKS, *(table for tables in self.inner_hooks.values() for table in tables)]
 
     def obstacle(self) -> str | None:
@@ -72,6 +79,10 @@ class Stack:
         plans = [plan for each in self.plans.values() for plan in each.values()]
         return bool(plans) and not any(isinstance(plan, str) for plan in plans)
 
+    def native_blocks(self) -> list[nn.Module]:
+        """Those with a plan for some way of calling them."""
+        return [block for block, plans in self.plans.items() if any(type(each) is Plan for each in plans.values())]
+
     def hooked(self, collected: set[str]) -> set[nn.Module]:
         """The blocks with a hook inside that would miss its call. `collected` are the extra outputs asked for."""
         if not any(self.hooks):
@@ -83,6 +94,8 @@ class Stack:
     ) -> Plan | str:
         """Or why there is none."""
         with patching:
+            if block not in self.inner_hooks:  # Then no guard would see it change.
+                return "a block has been wrapped, or taken out of its list"
             plans = self.plans.setdefault(block, {})
             if len(plans) >= MOST_PLANS:
                 return "its blocks are given other settings at each call"
@@ -92,24 +105,25 @@ class Stack:
             return plans[key]
 
     def _try(self, block: nn.Module, states: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Plan | str:
-        tables = [table for module in block.modules() for table in (vars(module), module._buffers)]
-        before = [table.copy() for table in tables]
+        if not self.stateful.isdisjoint(block.modules()):
+            return STATEFUL
+        # Such a function may read or note anything, as a hook may.
+        if any(is_patched(module) for module in block.modules() if "forward" in vars(module)):
+            return "the forward of a module in a block has been replaced on that module"
+        snapshot = Snapshot(block)
         try:
             with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 plan = self._make(block, states, args, kwargs)
-            for table, old in zip(tables, before, strict=True):
-                is_same = len(table) == len(old) and all(table[name] is value for name, value in old.items())
-                require(is_same, "its blocks keep a state in their own attributes")
-            return plan
         except Unsupported as reason:
-            return str(reason)
-        except Exception as error:  # Unknown code can fail on made-up inputs in any way, and still work on real ones.
-            return f"a block fails on a made-up input of a few tokens ({str(error).partition(chr(10))[0]})"
+            plan = str(reason)
+        except Exception:  # Unknown code can fail on made-up inputs in any way, and still work on real ones.
+            logger.debug("The trial of a %s failed.", type(block).__name__, exc_info=True)
+            plan = "its blocks can't be traced on a made-up input of a few tokens"
         finally:
-            for table, old in zip(tables, before, strict=True):
-                table.update(old)
-                for name in table.keys() - old.keys():
-                    del table[name]
+            changed = snapshot.restore()
+        self.stateful |= self.changed & changed
+        self.changed |= changed
+        return STATEFUL if changed else plan
 
     def _make(self, block: nn.Module, states: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Plan | str:
         forward = type(block).forward.__get__(block)
