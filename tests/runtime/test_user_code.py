@@ -145,3 +145,13 @@ def test_a_model_that_scales_its_inputs_in_place_does_so_once(monkeypatch):
     native = model(inputs_embeds=states.clone())[0]
     monkeypatch.setenv(SWITCH, "0")
     assert relative_error(native, model(inputs_embeds=states.clone())[0]) < 1e-3
+
+
+def test_a_mask_of_another_type_gets_a_program_of_its_own(native_model, monkeypatch):
+    """Eager attention adds a mask to its scores, even one of booleans."""
+    model, ids = native_model(attn_implementation="eager"), token_ids()
+    seen = torch.ones(2, 1, 24, 24, dtype=torch.bool).tril()
+    model(ids, attention_mask=seen.float().log())
+    native = model(ids, attention_mask=seen).logits
+    monkeypatch.setenv(SWITCH, "0")
+    assert relative_error(native, model(ids, attention_mask=seen).logits) < 3e-3

@@ -76,7 +76,7 @@ class Tape(TorchDispatchMode):
             self.paused = before
 
     def signature(self) -> Hashable:
-        return tuple(self.entries), tuple(self.origins.items())
+        return tuple(self.entries), tuple(self.origins.items()), tuple(each.dtype for each in self.tensors)
 
     def hold(self, thing: Any) -> int:
         self.held.append(thing)
