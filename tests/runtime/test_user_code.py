@@ -155,3 +155,24 @@ def test_a_mask_of_another_type_gets_a_program_of_its_own(native_model, monkeypa
     native = model(ids, attention_mask=seen).logits
     monkeypatch.setenv(SWITCH, "0")
     assert relative_error(native, model(ids, attention_mask=seen).logits) < 3e-3
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.norm", "model.layers.0"])
+@pytest.mark.parametrize("is_wrapped", [True, False], ids=["wrapped", "patched"])
+def test_code_around_the_blocks_sees_each_generated_token(name, is_wrapped, native_model, monkeypatch):
+    model = native_model()
+    model.generate(token_ids(), max_new_tokens=2)
+    module = model.get_submodule(name)
+    wrapper = Wrapper(module, lambda wrapper, result: wrapper.seen.append(torch.Tensor(result).clone()))
+    if is_wrapped:
+        model.set_submodule(name, wrapper)
+    else:
+        del wrapper.inner
+        wrapper.inner, module.forward = module.forward, wrapper.forward
+    results = []
+    for switch in "10":
+        monkeypatch.setenv(SWITCH, switch)
+        wrapper.seen.clear()
+        model.generate(token_ids(), max_new_tokens=4)
+        results.append(torch.cat(wrapper.seen, dim=1))
+    assert results[0].shape == results[1].shape and relative_error(*results) < 3e-3

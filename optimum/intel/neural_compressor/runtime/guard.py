@@ -19,6 +19,7 @@ from ..nn.tensor import MatrixTensor
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
+_STAND_INS = f"{__package__}.stand_ins"  # It imports this module.
 _FRAMEWORK = {*PreTrainedModel.__mro__, GenerationMixin, GradientCheckpointingLayer, nn.ModuleList}
 
 
@@ -71,12 +72,12 @@ class Guard:
 
 
 class Snapshot:
-    """The attributes of a module and of those in it, with the contents of the lists and dictionaries among them."""
+    """The attributes of modules, with the contents of the lists and dictionaries among them."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.saved = [
             (owner, each, _contents(each))
-            for owner in module.modules()
+            for owner in modules
             for each in (vars(owner), *map(vars(owner).get, vars(owner).keys() - _BOOKKEEPING))
             if isinstance(each, (list, dict))
         ]
@@ -103,8 +104,10 @@ def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
 
 def is_patched(module: nn.Module) -> bool:
     """Whether its `forward` is neither that of its class nor our stand-in for that."""
-    forward = module.forward
-    return forward != type(module).forward.__get__(module) and type(forward).__module__ != f"{__package__}.stand_ins"
+    forward = vars(module).get("forward")
+    if forward is None or type(forward).__module__ == _STAND_INS:
+        return False
+    return forward != type(module).forward.__get__(module)
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:

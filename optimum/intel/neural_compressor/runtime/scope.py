@@ -17,7 +17,6 @@ from .arguments import flatten
 from .binding import Binding, Inputs
 from .chain import Chain, Pending, Wanted
 from .graph import Unsupported, require
-from .guard import hooks_in
 from .plan import Plan
 from .stack import ON_GPU, Stack
 
@@ -48,7 +47,7 @@ class Scope:
         self.outcomes: dict[nn.Module, str | None] = {}  # For each block: why it ran its own code.
         self.skipped = False
         self._stacks: dict[Stack, tuple[str | None, set[nn.Module]]] = {}
-        self._watched: set[Stack] = set()  # Those with hooks on whole blocks.
+        self._watched: set[Stack] = set()
         self._last: tuple[Any, ...] = ((), (), [])
 
     def run(self, stack: Stack, block: nn.Module, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -82,7 +81,7 @@ class Scope:
             asked = min(collected - {"hidden_states"}, default=None)
             reason = self.obstacle or stack.obstacle() or (asked and f"output_{asked} is set")
             self._stacks[stack] = reason, set() if reason else stack.hooked(collected)
-            if not reason and any(stack.outer_hooks) and "hooks" in hooks_in(stack.outer_hooks):
+            if not reason and stack.is_watched():
                 self._watched.add(stack)
         return self._stacks[stack]
 

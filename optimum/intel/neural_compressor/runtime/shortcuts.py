@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from .chain import Wanted
 from .ends import CACHES, Ends, find_ends
-from .guard import GLOBAL_HOOKS, Guard, hook_tables, hooks_in
+from .guard import GLOBAL_HOOKS, Guard, Snapshot, hook_tables, hooks_in, is_patched
 from .scope import Scope
 from .stack import Stack
 from .tracing.leaves import patching
@@ -42,7 +42,8 @@ class Shortcuts:
                 # Rotary embeddings are in no program, and some change as they run.
                 self.rotaries = [module for module in outside if "rope_type" in vars(module)]
                 self.guard = Guard(module for module in outside if module not in self.rotaries)
-                self.hooks = [*GLOBAL_HOOKS, *hook_tables([*outside[1:], *blocks])]
+                self.parts = [*outside[1:], *blocks]
+                self.hooks = [*GLOBAL_HOOKS, *hook_tables(self.parts)]
                 self.ends: dict[Hashable, Ends | str] = {}
                 self.tried_with: dict[Hashable, list[Any]] = {}
                 self.trials: dict[Hashable, tuple[int, bool]] = {}  # Which is in use, and whether it has passed.
@@ -51,12 +52,17 @@ class Shortcuts:
     def ends_for(self, inputs: dict[str, Any]) -> Ends | str:
         if not self.is_clear():
             return "it has hooks"
+        if any(map(is_patched, self.parts)):
+            return "the forward of a module has been replaced on that module"
         key = frozenset(name for name, value in inputs.items() if value is not None) - PLAIN_INPUTS - {"logits_to_keep"}
         if isinstance(self.ends.get(key, ""), str):
             # They can't be traced before the blocks are native, so a failure stands only until other blocks are.
             native = [block for stack in self.stacks for block in stack.native_blocks()]
             if self.tried_with.get(key) != native:
+                snapshot = Snapshot(part for part in self.parts if part not in self.rotaries)
                 self.ends[key], self.tried_with[key] = find_ends(self.model, inputs), native
+                if snapshot.restore():
+                    self.ends[key] = "its modules keep a state in their own attributes"
         return self.ends[key]
 
     def take(self, given: dict[str, Any], run: Callable[[Scope], Any]) -> Any:

@@ -60,7 +60,7 @@ class Stack:
             self.parameters = list(self.blocks.parameters())
             self.is_on_cpu = all(parameter.is_cpu for parameter in self.parameters)
             self.inner_hooks = {block: hook_tables(list(block.modules())[1:]) for block in self.blocks}
-            self.outer_hooks = hook_tables(self.blocks)
+            self.outer_hooks, self.has_patches = hook_tables(self.blocks), any(map(is_patched, self.blocks))
             self.hooks = [*GLOBAL_HOOKS, *(table for tables in self.inner_hooks.values() for table in tables)]
 
     def obstacle(self) -> str | None:
@@ -78,6 +78,10 @@ class Stack:
         """Whether every way in which its blocks were called has a plan."""
         plans = [plan for each in self.plans.values() for plan in each.values()]
         return bool(plans) and not any(isinstance(plan, str) for plan in plans)
+
+    def is_watched(self) -> bool:
+        """Whether a user's code stands between its blocks."""
+        return self.has_patches or (any(self.outer_hooks) and "hooks" in hooks_in(self.outer_hooks))
 
     def native_blocks(self) -> list[nn.Module]:
         """Those with a plan for some way of calling them."""
@@ -108,9 +112,9 @@ class Stack:
         if not self.stateful.isdisjoint(block.modules()):
             return STATEFUL
         # Such a function may read or note anything, as a hook may.
-        if any(is_patched(module) for module in block.modules() if "forward" in vars(module)):
+        if any(map(is_patched, block.modules())):
             return "the forward of a module in a block has been replaced on that module"
-        snapshot = Snapshot(block)
+        snapshot = Snapshot(block.modules())
         try:
             with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 plan = self._make(block, states, args, kwargs)
