@@ -22,5 +22,5 @@ BENCHMARKS = {
     "training.cut": "The size of a classifier with heads and channels cut out, beside the whole one",
     "training.student": "A small student, trained alone and distilled",
     "startup": "What installing this package adds to the start of `optimum-cli --help`, and of any Python program",
-    "charts": "Draws the README's charts from the manual's tables. It measures nothing",
+    "charts": "Draws the manual's charts from its tables. It measures nothing",
 }

@@ -19,8 +19,8 @@ def test_the_readmes_charts_show_what_the_tables_say_now(tmp_path):
 
 def test_each_bar_and_point_is_a_figure_of_its_table():
     rows = speed.read(DOCS)
-    for axes, phase in zip(speed.draw(rows).axes, speed.PHASES, strict=True):
-        assert [bar.get_width() for bar in axes.patches] == [number(row[phase]) for row in rows]
+    for axes, key in zip(speed.draw(rows).axes, speed.PANELS, strict=True):
+        assert [bar.get_width() for bar in axes.patches] == [number(row[key] or "0") for row in rows]
     rows = error.read(DOCS)
     points = [tuple(point) for line in error.draw(rows).axes[0].lines for point in line.get_xydata()]
     assert sorted(points) == sorted((number(row["Size, MB"]), number(row["KL"])) for row in rows)

@@ -50,7 +50,7 @@ def write_texts(folder):
         (folder / name).write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows))
     for name in ("train", "dev", "sst2-train", "sst2-dev", "sst2-test"):
         (folder / f"{name}.tsv").write_text("".join(f"{text}\t{label}\n" for text, label in rows))
-    for name in ("notes", "wikitext2-valid", "wikitext2-test"):
+    for name in ("notes", "reviews", "wikitext2-valid", "wikitext2-test"):
         (folder / f"{name}.txt").write_text("".join(f"{text}\n" for text, _ in rows))
     for name in ("images", "speech"):
         (folder / "samples" / name).mkdir(parents=True)
