@@ -85,7 +85,7 @@ Activations stage_rows(const Kernels& kernels, Member& member, const Activations
 }
 
 // Starts the first reads of a panel, which then overlap with what comes before its product.
-inline void prefetch_start(const Weight& weight, int64_t index) {
+INC_INLINE void prefetch_start(const Weight& weight, int64_t index) {
   const Panel panel(weight, index);
   for (int offset = 0; offset < prefetch_bytes(weight.bits); offset += 64) {
     for (int stream = 0; stream < weight.streams(); ++stream) {

@@ -102,9 +102,9 @@ class PanelProduct {
   // Overwrites sums [rows of the tile, kPanel], and returns those rows.
   int64_t multiply(int64_t tile, float* sums) const;
 
-  // Fetches place(row), where each row of a tile will go.
+  // Fetches place(row), where each row of a tile will go. GCC drops a call that only prefetches, so it is inlined.
   template <class Place>
-  void prefetch(int64_t tile, const Place& place) const {
+  INC_INLINE void prefetch(int64_t tile, const Place& place) const {
     for (int64_t row = tile * tile_rows_; rows_ > kTileRows && row < tile * tile_rows_ + rows_of(tile); ++row) {
       for (int lane = 0; lane < kPanel; lane += 16) __builtin_prefetch(place(row) + lane, 1, 2);
     }
