@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 
+import torch
 from transformers import TextStreamer
 
 from ..data.tokenizer import require_tokenizer, within_context
@@ -31,6 +32,9 @@ def run(args: Namespace) -> None:
     total = within_context(prompt_tokens + args.max_new_tokens, model)
     if total <= prompt_tokens:
         raise ValueError(f"The prompt has {prompt_tokens} tokens, and the model's context holds only {total}.")
+    # The first call traces the model, which is no part of its speed.
+    start = ids[:, :2].to(device)
+    model.generate(start, attention_mask=torch.ones_like(start), min_new_tokens=2, max_new_tokens=2, do_sample=False)
     stopwatch = Stopwatch()
     output = model.generate(
         ids.to(device),
