@@ -45,6 +45,7 @@ def assert_same_generation(native, general):
 )
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.slow
 def test_translation_models_generate_natively(model_type, sizes, options, attention, on_both_paths):
     model = tiny_model(model_type, AutoModelForSeq2SeqLM, attn_implementation=attention, **sizes)
     model = quantize_in_place(model, EXACT)

@@ -39,6 +39,7 @@ def padded():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_padded_batch_generates_the_same_tokens_on_both_paths(model_type, options, native_model, on_both_paths):
     model = native_model(model_type)
     assert torch.equal(*on_both_paths(lambda: model.generate(**padded(), max_new_tokens=24, **options)))

@@ -27,6 +27,7 @@ def methods_of(model):
     ("model_type", "sym"),
     [("llama", False), ("llama", True), ("gpt2", False), ("gemma3_text", False), ("mixtral", False)],
 )
+@pytest.mark.slow
 def test_it_beats_rounding_to_nearest_on_other_text(model_type, sym, quantized):
     ids = token_ids(16, 32, seed=2)
     reference = logits_of(tiny_model(model_type), ids)

@@ -31,6 +31,7 @@ def quantize(model, method, **options):
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma3_text", "mixtral"])
 @pytest.mark.parametrize("method", SCALING)
+@pytest.mark.slow
 def test_a_method_beats_rounding_to_nearest_on_new_text_and_is_saved_whole(method, model_type, tmp_path):
     ids = token_ids(8, 32, seed=1)
     expected = logits_of(with_outliers(model_type), ids)

@@ -34,6 +34,7 @@ def load(folder, **options):
         *((name, {"quant_method": "gptq", **TEXT}) for name in ("gpt2", "gemma3_text", "mixtral", "falcon")),
     ],
 )
+@pytest.mark.slow
 def test_layer_wise_gives_the_same_bytes(model_type, options, tmp_path):
     tiny_model(model_type, tie_word_embeddings=True).bfloat16().save_pretrained(
         tmp_path / "float", max_shard_size="99kB"

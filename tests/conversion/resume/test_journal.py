@@ -103,6 +103,7 @@ def other_model():
         ({"model": other_model}, "the model's weights"),
     ],
 )
+@pytest.mark.slow
 def test_an_unfinished_run_with_other_settings_is_neither_used_nor_in_the_way(change, words, blocks, tmp_path, notices):
     with pytest.raises(KeyboardInterrupt):
         quantize(tmp_path / "out")
