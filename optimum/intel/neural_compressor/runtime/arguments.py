@@ -16,6 +16,11 @@ BATCH = 2
 OF_MEMORY = ("encoder", "cross", "key_value_states")
 
 
+def _holds_arguments(value: Any) -> bool:
+    """A dictionary that is empty, or has shared keys, is one that blocks write to."""
+    return type(value) is dict and bool(value) and not isinstance(next(iter(value.values())), Shared)
+
+
 def flatten(values: Any, leaves: list[Any]) -> tuple[Hashable, ...]:
     """Adds all that is not plain to `leaves`. Calls with an equal result can share a plan."""
     key: list[Any] = []
@@ -25,7 +30,7 @@ def flatten(values: Any, leaves: list[Any]) -> tuple[Hashable, ...]:
             key.append(value)
         elif kind is tuple or kind is list:
             key.append(flatten(value, leaves))
-        elif kind is dict and value and not isinstance(next(iter(value.values())), Shared):
+        elif _holds_arguments(value):
             key.append((*value, flatten(value.values(), leaves)))
         else:
             leaves.append(value)
@@ -40,7 +45,7 @@ def replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
         return value
     if kind is tuple or kind is list:
         return kind(replaced(each, replace) for each in value)
-    if kind is dict and value and not isinstance(next(iter(value.values())), Shared):
+    if _holds_arguments(value):
         return {name: replaced(each, replace) for name, each in value.items()}
     return replace(value)
 

@@ -52,7 +52,7 @@ class Inputs:
 
 
 def seen_by(mask: torch.Tensor) -> torch.Tensor:
-    return mask if mask.dtype == torch.bool else mask > -1e30
+    return mask if mask.dtype == torch.bool else mask > structs.HIDING
 
 
 class Binding:

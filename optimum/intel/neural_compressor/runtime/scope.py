@@ -18,10 +18,9 @@ from .binding import Binding, Inputs
 from .chain import Chain, Pending, Wanted
 from .graph import Unsupported, require
 from .plan import Plan
-from .stack import ON_GPU, Stack
+from .stack import GRADIENTS, ON_GPU, Stack
 
 SWITCH = "OPTIMUM_INC_RUNTIME"
-GRADIENTS = "gradients are on: call it under torch.no_grad()"
 
 current: ContextVar["Scope | None"] = ContextVar("scope", default=None)
 

@@ -19,6 +19,7 @@ from .plan import LENGTHS, Kind, Plan, Reading, record
 from .tracing.leaves import leaves_of, patching
 from .verify import verify
 
+GRADIENTS = "gradients are on: call it under torch.no_grad()"
 ON_GPU = "it is on a GPU"
 STATEFUL = "its blocks keep a state in their own attributes"
 MOST_PLANS = 16  # For one block.
@@ -71,7 +72,7 @@ class Stack:
         if not self.is_on_cpu:
             return ON_GPU
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters):
-            return "gradients are on: call it under torch.no_grad()"
+            return GRADIENTS
         return "it has hooks" if any(GLOBAL_HOOKS) else None
 
     def is_native(self) -> bool:

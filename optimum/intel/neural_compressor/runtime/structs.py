@@ -12,6 +12,7 @@ PAGE = 32  # tokens
 LANES = 16
 MAX_HEAD_SIZE = 1024
 MAX_TAPS = 8
+HIDING = -1e30  # An added mask hides a token with this or less, as in csrc/runtime/ops/sight.h.
 
 Space = IntEnum("Space", "NOWHERE OWN NEAR CHUNK PASS INPUT OUTPUT EXTERNAL PARAMETER NUMBER", start=0)
 OpKind = IntEnum("OpKind", "MAP GATHER NORM REDUCE SOFTMAX ROPE TOP_K TAKE PUT EMBED MERGE", start=0)

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from ..graph import Columns, Source, Storage, Unsupported, require
-from ..structs import MAX_HEAD_SIZE
+from ..structs import HIDING, MAX_HEAD_SIZE
 from . import shadows
 from .patterns import Builder
 
-HIDING = -1e30  # As in csrc/runtime/ops/sight.h.
 UNKNOWN = "its attention has a step that has no native op"
 KEEP_VALUES = {"to", "to_copy", "type_as", "contiguous", "clone", "detach", "dropout", "alias"}
 RESHAPES = {"view", "reshape", "unsafe_view", "expand", "unsqueeze", "slice", "flatten", "unflatten"}
